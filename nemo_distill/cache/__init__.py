@@ -1,0 +1,1 @@
+"""The teacher cache's format. Needs neither torch nor NeMo."""

@@ -1,0 +1,114 @@
+"""A teacher cache on disk: `cache.json`, and shards named `<split>-<number>.<checksum>.safetensors`.
+
+A shard holds consecutive sequences: `entries` [targets, k] (see `entries`), `ends` (where each sequence's targets
+end), and for validation `teacher_ce` [targets].
+"""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from nemo_distill.cache import entries
+from nemo_distill.data.batches import PerTarget
+from nemo_distill.data.sequences import Sequence
+from nemo_distill.errors import BadInput, listing
+from nemo_distill.recipe.comparison import describe_change, differences
+from nemo_distill.storage import digest_content, digest_files, read_versioned, write_file, write_json
+
+FORMAT = 1
+SPLITS = ("train", "validation")
+_SHARD_TOKENS = 1 << 19
+_FEWEST_SHARDS = 16  # so that a small cache, too, loses little to an interruption
+
+
+@dataclasses.dataclass
+class TeacherCache:
+    path: Path
+    settings: dict[str, Any]
+    """All that the entries depend on: `mode`, `k`, `temperature`, `teacher`, `tokenizer` and `data`."""
+
+    def sequences(self, split: str) -> int:
+        return int(self.settings["data"][split]["sequences"])
+
+    def shard_size(self, split: str) -> int:
+        return max(1, min(_SHARD_TOKENS // int(self.settings["data"]["seq_length"]), self.sequences(split) // _FEWEST_SHARDS))
+
+    def shard_count(self, split: str) -> int:
+        return -(-self.sequences(split) // self.shard_size(split))
+
+    @functools.cached_property
+    def _files(self) -> dict[str, Path]:
+        return {file.name.partition(".")[0]: file for file in self.path.glob("[!.]*.safetensors")}
+
+    def _file(self, split: str, shard: int) -> Path | None:
+        return self._files.get(f"{split}-{shard:06d}")
+
+    def recorded(self) -> dict[str, Any] | None:
+        """What `cache.json` says, if there is one."""
+        manifest = self.path / "cache.json"
+        return read_versioned(manifest, FORMAT) if manifest.exists() else None
+
+    def require_current(self) -> None:
+        """Refuse a cache that was made from anything else. A setting of None is not known here, and is not compared."""
+        record = self.recorded()
+        if record is None:
+            raise BadInput(f"teacher.cache.path: {self.path} holds no cache; fill it with `nemo-distill cache RECIPE`")
+        changes = [
+            describe_change(key, before, now)
+            for key, (before, now) in differences([record["settings"], self.settings]).items()
+            if now is not None
+        ]
+        if changes:
+            remedy = "Give another teacher.cache.path and run `nemo-distill cache`, or undo the change."
+            raise BadInput("\n".join([f"the cache in {self.path} is stale (cache -> recipe):", *changes, remedy]))
+
+    def start(self, teacher: dict[str, Any]) -> None:
+        """Begin a new cache, or make ready to continue this one: what is damaged will be made again."""
+        if self.recorded() is None:
+            if self._files:
+                raise BadInput(f"{self.path} holds safetensors files but no cache.json; give an empty folder")
+            write_json(self.path / "cache.json", {"format": FORMAT, "settings": self.settings, "teacher": teacher})
+        self.require_current()
+        for file in [*self.damaged(), *self.path.glob(".*.safetensors.*")]:
+            file.unlink(missing_ok=True)
+        del self._files
+
+    def missing(self, split: str) -> list[int]:
+        return [shard for shard in range(self.shard_count(split)) if not self._file(split, shard)]
+
+    def damaged(self) -> list[Path]:
+        return sorted(file for file in self._files.values() if file.name.split(".")[1] != digest_files([file]))
+
+    def require_whole(self) -> None:
+        self.require_current()
+        remedy = "run `nemo-distill cache RECIPE` again, which makes only those"
+        if missing := [f"{split}-{shard:06d}" for split in SPLITS for shard in self.missing(split)]:
+            raise BadInput(f"the cache in {self.path} is partial: the shards {listing(missing)} are missing; {remedy}")
+        if damaged := [file.name for file in self.damaged()]:
+            raise BadInput(f"the cache in {self.path} is damaged: {listing(damaged)} fail their checksums; {remedy}")
+
+    def encoded(self, found: PerTarget) -> PerTarget:
+        """A teacher's targets as a shard holds them."""
+        words = entries.encode(found["indices"], found["logprobs"], found["rest"], self.settings["tokenizer"]["size"])
+        return {"entries": words} | ({"teacher_ce": found["teacher_ce"]} if "teacher_ce" in found else {})
+
+    def write(self, split: str, shard: int, counts: list[int], parts: list[PerTarget]) -> None:
+        """Store a shard from each sequence's number of targets, and the `encoded` targets in order."""
+        parts = parts or [{"entries": np.empty((0, self.settings["k"]), np.uint32)}]
+        arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        assert len(arrays["entries"]) == sum(counts)
+        content = safetensors.numpy.save(arrays | {"ends": np.cumsum(counts, dtype=np.int64)})
+        write_file(self.path / f"{split}-{shard:06d}.{digest_content(content)}.safetensors", content)
+
+    def read(self, split: str, sequence: Sequence) -> PerTarget:
+        shard, index = divmod(sequence.number, self.shard_size(split))
+        with safetensors.safe_open(self._file(split, shard), "numpy") as file:
+            start, end = [0, *file.get_tensor("ends").tolist()][index : index + 2]
+            words = file.get_slice("entries")[start:end] if end > start else np.empty((0, self.settings["k"]), np.uint32)
+            found = entries.decode(words, self.settings["tokenizer"]["size"])
+            return found | ({"teacher_ce": file.get_slice("teacher_ce")[start:end]} if split == "validation" else {})

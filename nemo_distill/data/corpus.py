@@ -1,0 +1,154 @@
+"""A recipe's data, prepared: the training and validation splits, and the order of training."""
+
+import dataclasses
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from nemo_distill.data import indexed, store
+from nemo_distill.data.forms import RowMaker
+from nemo_distill.data.order import Blend
+from nemo_distill.data.packing import Rules, packed, sample_rows
+from nemo_distill.data.rows import Array
+from nemo_distill.data.sequences import PackedRows, Sequence
+from nemo_distill.data.sources import megatron_prefixes
+from nemo_distill.errors import BadInput
+from nemo_distill.recipe.data import Data, Source
+from nemo_distill.storage import digest
+
+HELD_OUT = 0.05
+_STATISTICS = ("rows", "tokens", "target_tokens", "truncated_rows", "skipped_rows")
+
+
+@dataclasses.dataclass
+class Split:
+    sources: list[PackedRows]
+    statistics: dict[str, int]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.sources))
+
+    @property
+    def key(self) -> str:
+        """Equal for splits that hold the same sequences."""
+        return digest([source.folder.name for source in self.sources])
+
+    def rows_with(self, column: str) -> int:
+        """How many rows of the split's sources have a column."""
+        return sum(source.rows.counts[column] for source in self.sources)
+
+    def sequence_of(self, source: int, index: int, with_context: bool = False) -> Sequence:
+        return Sequence(self.sources[source], index, sum(map(len, self.sources[:source])) + index, with_context)
+
+    def between(self, start: int, end: int, with_context: bool = False) -> list[Sequence]:
+        """Sequences in their stored order."""
+        found, first = [], 0
+        for number, source in enumerate(self.sources):
+            indices = range(max(start - first, 0), min(end - first, len(source)))
+            found += [self.sequence_of(number, index, with_context) for index in indices]
+            first += len(source)
+        return found
+
+
+@dataclasses.dataclass
+class Corpus:
+    train: Split
+    validation: Split
+    shares: list[Fraction]
+    """Each training source's share of the sequences."""
+
+    @property
+    def channels(self) -> list[str]:
+        sources = self.train.sources + self.validation.sources
+        return sorted({name for source in sources for name in (*source.rows.channels, source.channel) if name})
+
+    def sequences_in(self, epochs: float) -> int:
+        return max(1, math.ceil(Fraction(str(epochs)) * len(self.train)))
+
+    def in_training_order(self, seed: int, start: int, end: int) -> list[Sequence]:
+        blend = Blend([len(source) for source in self.train.sources], self.shares, seed)
+        return [self.train.sequence_of(source, index) for source, index in blend.between(start, end)]
+
+
+_Opened = list[tuple[Source, store.Rows]]
+
+
+def _opened(sources: list[Source], split: str, maker: RowMaker, report: store.Report) -> _Opened:
+    opened: _Opened = []
+    for source in sources:
+        if prefixes := megatron_prefixes(source):
+            if maker.num_labels:
+                raise BadInput(f"{source.path}: Megatron files hold no labels, which task {maker.task} needs")
+            opened += [(source, indexed.verified(prefix, maker.tokenizer.size)) for prefix in prefixes]
+        else:
+            opened.append((source, store.tokenised(source, split, maker, report)))
+    return opened
+
+
+def _split(name: str, sources: list[PackedRows], own_files: bool, data: Data) -> Split:
+    statistics = {key: sum(source.counts[key] for source in sources) for key in _STATISTICS}
+    statistics["skipped_rows"] += own_files * sum(source.rows.counts["without_targets"] for source in sources)
+    for source in sources:
+        if not len(source):
+            raise BadInput(
+                f"data.{name}: nothing is left of {source.name}: {source.rows.counts['without_targets']} rows have no "
+                f"answer or text, and {len(source.rows)} have no target within data.seq_length={data.seq_length}; "
+                "check the file and its `fields`, or raise data.seq_length"
+            )
+    return Split(sources, statistics)
+
+
+def _shares(opened: _Opened, packings: list[PackedRows]) -> list[Fraction]:
+    """Shares of sequences that give each source its share of the tokens."""
+    if not any(source.weight for source, _ in opened):
+        return [Fraction(len(packing)) for packing in packings]
+    # Sources without a weight divide, by their size, what the others leave of 1.
+    weights = {id(source): Fraction(str(source.weight)) for source, _ in opened if source.weight}
+    groups = [id(source) if source.weight else 0 for source, _ in opened]
+    weights[0] = 1 - sum(weights.values(), Fraction())
+    tokens = dict.fromkeys(groups, 0)
+    for group, packing in zip(groups, packings, strict=True):
+        tokens[group] += packing.counts["tokens"]
+    return [weights[group] * len(packing) / tokens[group] for group, packing in zip(groups, packings, strict=True)]
+
+
+def _validation(data: Data, opened: _Opened, rules: Rules) -> tuple[Split, list[Array]]:
+    """The validation split, and the rows that it takes from each source."""
+    held_out = data.validation is None
+    total = max(1, sum(rows.counts["tokens_in_all"] for _, rows in opened))
+    packings, taken = [], []
+    for source, rows in opened:
+        size = rows.counts["tokens_in_all"]
+        budget = max(2, data.validation_tokens * size // total)
+        if held_out:
+            chosen = sample_rows(rows, rules, min(budget, int(HELD_OUT * size)), most=len(rows) - 1)
+        else:
+            chosen = np.arange(len(rows)) if size <= budget else sample_rows(rows, rules, budget, most=len(rows))
+        taken.append(chosen)
+        if len(chosen) or not held_out:
+            folder = packed(rows, rules, only=chosen, most_tokens=budget if len(chosen) == 1 else None)
+            packings.append(PackedRows(source.path, rows, folder, source.channel))
+    return _split("validation", packings, not held_out, data), taken
+
+
+def prepare_corpus(data: Data, maker: RowMaker, report: store.Report, validation_only: bool = False) -> Corpus:
+    rules = Rules(data.seq_length, data.pack, data.overlong, data.pack, cross_documents=data.pack and not data.mask_eod)
+    opened = [] if validation_only and data.validation else _opened(data.train, "train", maker, report)
+    # In validation a row is cut at the same places, and has the same targets, packed or not.
+    validation, taken = _validation(
+        data,
+        _opened(data.validation, "validation", maker, report) if data.validation else opened,
+        dataclasses.replace(rules, flow=False, cross_documents=False),
+    )
+    packings = [
+        PackedRows(source.path, rows, packed(rows, rules, without=None if data.validation else taken[index]), source.channel)
+        for index, (source, rows) in enumerate(opened)
+    ]
+    train = _split("train", packings, True, data)
+    if not len(validation):
+        raise BadInput(
+            "data.train has too few rows to hold one out for validation; set data.validation, or split the text into "
+            "more documents"
+        )
+    return Corpus(train, validation, _shares(opened, packings))

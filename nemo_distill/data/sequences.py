@@ -1,0 +1,116 @@
+"""Packed sequences, read back as the model sees them."""
+
+import collections
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nemo_distill.data.packing import FORMAT, PIECE
+from nemo_distill.data.rows import NO_TARGET, Array, Kind
+from nemo_distill.data.store import Rows, map_array
+from nemo_distill.storage import read_versioned
+
+
+@dataclasses.dataclass
+class Segment:
+    """A row, or the piece of it that lies in one sequence. `labels[i]` is what position i predicts."""
+
+    tokens: Array
+    labels: Array
+    scale: Array | float = 1.0
+    channel: str | None = None
+    row: tuple[str, int] = ("", 0)
+    context: int = 0
+    class_target: Array | None = None
+    logprobs: tuple[Array, Array] | None = None
+    """Indices and values, each [targets, k]."""
+
+    @property
+    def target_count(self) -> int:
+        return int(np.count_nonzero(self.labels != NO_TARGET))
+
+
+class PackedRows:
+    """The sequences that one source's rows were packed into."""
+
+    def __init__(self, name: str, rows: Rows, folder: Path, channel: str | None) -> None:
+        self.name, self.rows, self.folder, self.channel = name, rows, folder, channel
+        record = read_versioned(folder / "packing.json", FORMAT)
+        self.counts: collections.Counter[str] = collections.Counter(record["counts"])
+        self._lone_row_limit: int | None = record["most_tokens"] if self.counts["rows"] == 1 else None
+        self._pieces = map_array(folder / "pieces.bin", PIECE)
+        self._ends = map_array(folder / "ends.bin", "<i8")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PackedRows, (self.name, self.rows, self.folder, self.channel)
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def pieces(self, index: int) -> Array:
+        return self._pieces[self._ends[index - 1] if index else 0 : self._ends[index]]
+
+    def segments(self, index: int, with_context: bool) -> list[Segment]:
+        pieces = self.pieces(index)
+        described = zip(pieces.tolist(), self.rows.describe(pieces["row"]), strict=True)
+        segments = [self._segment(*piece, description) for piece, description in described]
+        return [self._teachers_view(segment) for segment in segments] if with_context else segments
+
+    def _segment(self, row: int, start: int, length: int, follower: int, description: Any) -> Segment:
+        tokens, given = self.rows.column("tokens", row), self.rows.column("labels", row)
+        end = start + length
+        limit = end if description["kind"] == Kind.WHOLE else self._lone_row_limit or len(tokens)
+        ahead = slice(start + 1, min(end + 1, limit))
+        segment = Segment(
+            tokens=tokens[start:end],
+            labels=_padded((given if len(given) else tokens)[ahead].astype(np.int64), length, NO_TARGET),
+            channel=self.rows.channels[description["channel"]] if description["channel"] >= 0 else self.channel,
+            row=(self.folder.name, row),
+            context=int(description["context"]),
+        )
+        if follower >= 0:
+            segment.labels[-1] = self.rows.column("tokens", follower)[0]
+        if len(scale := self.rows.column("loss_scale", row)):
+            segment.scale = float(scale[0]) if len(scale) == 1 else _padded(scale[ahead], length, scale[end - 1])
+        if len(target := self.rows.column("label", row)):
+            segment.labels, segment.class_target = np.where(np.arange(length) == length - 1, 0, NO_TARGET), target
+        if len(indices := self.rows.column("logprobs_indices", row)):
+            shape, kept = (description["targets"], -1), segment.target_count
+            values = self.rows.column("logprobs_vals", row)
+            segment.logprobs = indices.reshape(shape)[:kept], values.reshape(shape)[:kept]
+        return segment
+
+    def _teachers_view(self, segment: Segment) -> Segment:
+        tokens, labels = (self.rows.column(name, segment.row[1]) for name in ("teacher_tokens", "teacher_labels"))
+        if not len(tokens):
+            return segment
+        end = np.flatnonzero(labels[1:] != NO_TARGET)[segment.target_count - 1] + 1
+        return dataclasses.replace(segment, tokens=tokens[:end], labels=labels[1 : end + 1].astype(np.int64), scale=1.0)
+
+
+def _padded(values: Array, length: int, filler: float) -> Array:
+    return values if len(values) == length else np.append(values, np.array(filler, values.dtype))
+
+
+@dataclasses.dataclass
+class Sequence:
+    """One sequence of a split. Its tokens are read only when they are asked for."""
+
+    source: PackedRows
+    index: int
+    number: int
+    """Its place in the split, whatever the seed."""
+    with_context: bool = False
+
+    @functools.cached_property
+    def segments(self) -> list[Segment]:
+        return self.source.segments(self.index, self.with_context)
+
+    @property
+    def length(self) -> int:
+        if self.with_context:
+            return sum(len(segment.tokens) for segment in self.segments)
+        return int(self.source.pieces(self.index)["length"].sum())

@@ -1,0 +1,136 @@
+"""Tokenised rows on disk: written once, named for their content, and memory-mapped.
+
+A store is a folder with `store.json`, `rows.bin` (one `ROW` a row), and for each column that any row has,
+`<column>.bin` (the values) and `<column>.ends` (int64: where each row's values end).
+"""
+
+import collections
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any, Protocol
+
+import numpy as np
+import xxhash
+
+from nemo_distill.data.forms import RowMaker
+from nemo_distill.data.rows import COLUMNS, Array, Row
+from nemo_distill.data.sources import Part, parts_of, records_of
+from nemo_distill.recipe.data import Source
+from nemo_distill.storage import built_once, digest, home, read_versioned, write_json
+
+FORMAT = 1
+ROW = np.dtype(
+    [
+        *[("length", "<i4"), ("targets", "<i4"), ("kind", "u1")],
+        *[("channel", "<i4"), ("context", "<u8")],  # -1 and 0 for none
+        *[("part", "<i4"), ("line", "<i8")],
+    ]
+)
+Report = Callable[[str, int], None]
+
+
+class Rows(Protocol):
+    """Rows that can be packed: a store, or Megatron's indexed files."""
+
+    key: str
+    channels: list[str]
+    counts: collections.Counter[str]
+    """Rows that have each column; also `tokens_in_all`, `without_targets` (not stored) and `unlabelled`."""
+
+    def __len__(self) -> int: ...
+    def describe(self, rows: Array) -> Array: ...
+    def column(self, name: str, row: int) -> Array: ...
+    def origin(self, row: int) -> str: ...
+
+
+def map_array(path: Path, dtype: Any) -> Array:
+    return np.asarray(np.memmap(path, dtype, mode="r")) if path.stat().st_size else np.empty(0, dtype)
+
+
+class Store:
+    def __init__(self, folder: Path, part_names: list[str]) -> None:
+        self._folder, self._part_names = folder, part_names
+        record = read_versioned(folder / "store.json", FORMAT)
+        self.key: str = record["content"]
+        self.channels: list[str] = record["channels"]
+        self.counts: collections.Counter[str] = collections.Counter(record["counts"])
+        self._table = map_array(folder / "rows.bin", ROW)
+        self._columns = {
+            name: (map_array(folder / f"{name}.bin", dtype), map_array(folder / f"{name}.ends", "<i8"))
+            for name, dtype in COLUMNS.items()
+            if self.counts[name]
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self._folder, self._part_names)
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def describe(self, rows: Array) -> Array:
+        return self._table[rows]
+
+    def column(self, name: str, row: int) -> Array:
+        if name not in self._columns:
+            return np.empty(0, COLUMNS[name])
+        values, ends = self._columns[name]
+        return values[ends[row - 1] if row else 0 : ends[row]]
+
+    def origin(self, row: int) -> str:
+        return f"{self._part_names[self._table[row]['part']]}:{self._table[row]['line']}"
+
+
+class _Writer:
+    def __init__(self, folder: Path, files: contextlib.ExitStack) -> None:
+        self._open: Callable[[str], IO[bytes]] = lambda name: files.enter_context((folder / name).open("wb"))
+        self._table = self._open("rows.bin")
+        self._columns: dict[str, tuple[IO[bytes], IO[bytes]]] = {}
+        self._ends: collections.Counter[str] = collections.Counter()
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.channels: dict[str, int] = {}
+        self.content = xxhash.xxh3_128()
+
+    def add(self, row: Row, part: int, line: int) -> None:
+        if not (targets := row.target_count):
+            self.counts["without_targets"] += 1
+            return
+        for name in row.columns.keys() - self._columns.keys():
+            self._columns[name] = self._open(f"{name}.bin"), self._open(f"{name}.ends")
+            self._columns[name][1].seek(8 * self.counts["tokens"])  # Earlier rows end at 0.
+        for name, (values, ends) in sorted(self._columns.items()):
+            if name in row.columns:
+                raw = row.columns[name].astype(COLUMNS[name], copy=False).tobytes()
+                values.write(raw)
+                self.content.update(f"{name}{len(raw)}".encode() + raw)
+                self._ends[name] += len(row.columns[name])
+                self.counts[name] += 1
+            ends.write(self._ends[name].to_bytes(8, "little"))
+        length = len(row.columns["tokens"])
+        self.counts["tokens_in_all"] += length
+        self.counts["unlabelled"] += "label" in row.columns and bool(np.isnan(row.columns["label"][0]))
+        channel = self.channels.setdefault(row.channel, len(self.channels)) if row.channel else -1
+        context = xxhash.xxh3_64_intdigest(row.context_id.encode(errors="replace")) | 1 if row.context_id else 0
+        self.content.update(f"{row.kind:d} {row.channel!r} {context}".encode())
+        self._table.write(np.array((length, targets, row.kind, channel, context, part, line), ROW).tobytes())
+
+
+def _write(folder: Path, parts: list[Part], source: Source, maker: RowMaker, report: Report) -> None:
+    with contextlib.ExitStack() as files:
+        writer = _Writer(folder, files)
+        for number, part in enumerate(parts):
+            for count, (line, row) in enumerate(maker.rows(records_of(part, source.fields), part.name)):
+                writer.add(row, number, line)
+                if count % 256 == 0:
+                    report(part.name, writer.counts["tokens_in_all"])
+    record = {"format": FORMAT, "content": writer.content.hexdigest(), "channels": list(writer.channels)}
+    write_json(folder / "store.json", record | {"counts": writer.counts})
+
+
+def tokenised(source: Source, default_split: str, maker: RowMaker, report: Report) -> Store:
+    """A source's store, made now unless an earlier run made it."""
+    parts = parts_of(source, default_split)
+    settings = (source.fields, source.documents, maker.tokenizer.fingerprint, maker.task, maker.num_labels)
+    folder = home() / "data" / digest(FORMAT, [part.fingerprint() for part in parts], settings)
+    built_once(folder, lambda draft: _write(draft, parts, source, maker, report))
+    return Store(folder, [part.name for part in parts])

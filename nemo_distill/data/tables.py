@@ -1,0 +1,121 @@
+"""Readers for CSV and TSV, Parquet, and Hugging Face datasets. Each yields (line or row number, record)."""
+
+import csv
+import itertools
+import json
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from nemo_distill.data.text_files import MAX_ROW_CHARACTERS, Records, read_lines
+from nemo_distill.errors import BadInput, listing, suggestion
+
+_HEADER_WITHIN = 20  # lines
+_DELIMITERS = ",;\t|"
+_CONTENT = {"text", "messages", "conversations", "prompt", "instruction", "input", "input_ids"}
+_STRUCTURED = {"messages", "conversations", "tools", "input_ids", "labels", "label", "loss_scale"}
+_STRUCTURED |= {"logprobs_indices", "logprobs_vals"}
+
+
+def column_name(written: object) -> str:
+    """Columns match whatever their case and the space around them."""
+    return str(written).strip().lower()
+
+
+def _find_header(path: Path, wanted: Collection[str], preferred: str) -> tuple[int, str]:
+    """The header's line and the delimiter. A title may stand above the header."""
+    for line, text in itertools.islice(read_lines(path), _HEADER_WITHIN):
+        splits = {mark: [column_name(cell) for cell in next(csv.reader([text], delimiter=mark), [])] for mark in preferred}
+        if fitting := [mark for mark, cells in splits.items() if any(cell in wanted for cell in cells)]:
+            return line, max(fitting, key=lambda mark: len(splits[mark]))
+    raise BadInput(
+        f"{path}:1: no header with one of the columns {listing(sorted(wanted), 12)} in the first {_HEADER_WITHIN} "
+        "lines; add a header, or name your columns in `fields`"
+    )
+
+
+def read_delimited(path: Path, fields: dict[str, str], tabs: bool) -> Records:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    columns = {field: column_name(column) for field, column in fields.items()}
+    start, delimiter = _find_header(path, _CONTENT | set(columns.values()), "\t" * tabs + _DELIMITERS)
+    structured = {columns.get(field, field) for field in _STRUCTURED}
+    reader = csv.reader((text for line, text in read_lines(path) if line >= start), delimiter=delimiter, strict=True)
+    line = start
+    try:
+        header = [column_name(cell) for cell in next(reader)]
+        if repeated := [name for name in header if name and header.count(name) > 1]:
+            raise BadInput(f"{path}:{start}: the column {repeated[0]!r} appears twice; rename one")
+        named = max(index for index, name in enumerate(header) if name) + 1
+        line = start + reader.line_num
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                if len(cells) < named or any(cell.strip() for cell in cells[len(header) :]):
+                    raise csv.Error(f"{len(cells)} cells under a header of {len(header)}")
+                pairs = zip(header, cells, strict=False)
+                yield line, {name: _parsed(cell) if name in structured else cell for name, cell in pairs}
+            line = start + reader.line_num
+    except csv.Error as error:
+        remedy = f'put a cell that holds {delimiter!r} or a quote in quotes, with its own quotes doubled ("")'
+        raise BadInput(f"{path}:{line}: {error}; {remedy}") from None
+
+
+def _parsed(cell: str) -> Any:
+    """Lists and numbers stand in a cell as JSON. What is not JSON stays text, for the row's checks to name."""
+    try:
+        return json.loads(cell) if cell.strip() else None
+    except (ValueError, RecursionError):
+        return cell
+
+
+def _numbered(batches: Iterable[Any]) -> Records:
+    return enumerate((record for batch in batches for record in batch.to_pylist()), start=1)
+
+
+def read_parquet(path: Path) -> Records:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        yield from _numbered(pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20).iter_batches(batch_size=256))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise BadInput(f"{path}: not a whole Parquet file ({error}); copy it again") from None
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").exists() or ((folder / "state.json").exists() and any(folder.glob("*.arrow")))
+
+
+def saved_split(folder: Path, split: str) -> Path:
+    """The folder of one split of what `save_to_disk` wrote."""
+    if not (folder / "dataset_dict.json").exists():
+        return folder
+    splits = json.loads((folder / "dataset_dict.json").read_text())["splits"]
+    if split not in splits:
+        raise BadInput(f"{folder} has no split {split!r}; set the source's `split`: {suggestion(split, splits)}")
+    return folder / split
+
+
+def _dataset_batches(dataset: Any) -> Iterator[Any]:
+    return iter(dataset.with_format("arrow").iter(batch_size=256))
+
+
+def read_saved_dataset(folder: Path) -> Records:
+    import datasets
+
+    try:
+        yield from _numbered(_dataset_batches(datasets.load_from_disk(str(folder))))
+    except (OSError, ValueError) as error:
+        raise BadInput(f"{folder}: not a whole saved dataset ({error}); save it again") from None
+
+
+def read_hub_dataset(repository: str, revision: str | None, subset: str | None, split: str, stream: bool) -> Records:
+    import datasets
+
+    try:
+        dataset = datasets.load_dataset(repository, subset, split=split, revision=revision, streaming=stream)
+    except Exception as error:
+        raise BadInput(
+            f"cannot get the dataset hf://{repository} ({str(error).strip().splitlines()[0]}); check its name, `subset` "
+            "and `split`, or run `nemo-distill prepare` where there is a network"
+        ) from None
+    yield from _numbered(_dataset_batches(dataset))

@@ -1,0 +1,108 @@
+"""A Hugging Face tokenizer, and what makes two of them the same."""
+
+import functools
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from nemo_distill.errors import BadInput
+from nemo_distill.recipe.yaml_file import read_text
+from nemo_distill.storage import digest
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "tokenizer_config.json"))
+
+
+def load_pretrained(folder: Path, trust_remote_code: bool) -> Any:
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    from transformers import AutoTokenizer
+
+    if not has_tokenizer(folder):
+        raise BadInput(f"{folder} holds no tokenizer; set `tokenizer` to a folder or hf:// name that does")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise BadInput(f"the tokenizer in {folder} has code of its own; to run it, set trust_remote_code") from None
+        raise BadInput(f"cannot load the tokenizer in {folder}: {error}") from None
+
+
+def chosen_template(setting: str | None) -> str | None:
+    """The text of `data.chat_template`, if that gives a template."""
+    if setting is None or setting == "none":
+        return None
+    return setting if "{%" in setting or "{{" in setting else read_text(Path(setting))
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, trust_remote_code: bool = False, chat_template: str | None = None) -> None:
+        self.folder = folder
+        self.pretrained = load_pretrained(folder, trust_remote_code)
+        if chat_template:
+            self.pretrained.chat_template = chosen_template(chat_template)
+        self.vocabulary: dict[str, int] = self.pretrained.get_vocab()
+        self.size = max(self.vocabulary.values()) + 1
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self.pretrained.chat_template)
+
+    @functools.cached_property
+    def end_token(self) -> int:
+        if self.pretrained.eos_token_id is None:
+            raise BadInput(f"the tokenizer in {self.folder} has no eos_token to end a document with; give it one")
+        return int(self.pretrained.eos_token_id)
+
+    @functools.cached_property
+    def start_tokens(self) -> list[int]:
+        """What the tokenizer puts before a text: its BOS, or nothing."""
+        bos = self.pretrained.bos_token_id
+        return [bos] if self.pretrained("a").input_ids[:1] == [bos] else []
+
+    @functools.cached_property
+    def special_texts(self) -> list[str]:
+        return [token.content for token in self.pretrained.added_tokens_decoder.values() if token.content.strip()]
+
+    @functools.cached_property
+    def backend(self) -> Any:
+        """The Rust tokenizer, which encodes a batch on all cores."""
+        if not self.pretrained.is_fast:
+            raise BadInput(f"the tokenizer in {self.folder} has no tokenizer.json; convert it, or give input_ids rows")
+        backend = self.pretrained.backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
+        return backend
+
+    @functools.cached_property
+    def numbering(self) -> str:
+        """Equal for tokenizers that give every token the same id."""
+        return digest(self.vocabulary)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that turn every row into the same ids."""
+        rules = json.loads(self.backend.to_str()) if self.pretrained.is_fast else self.vocabulary
+        return digest(rules, self.pretrained.special_tokens_map, self.pretrained.chat_template)
+
+    def require_agreement(self, other: "Tokenizer", owner: str) -> None:
+        """Refuse a model whose own tokenizer numbers tokens differently from this one.
+
+        Either may have further tokens, and an added token may have been renamed: an instruct model and its base differ so.
+        """
+        if self.vocabulary == other.vocabulary:
+            return
+        renamable = set(self.special_texts) | set(other.special_texts)
+        theirs = {number: token for token, number in other.vocabulary.items()}
+        for token, number in sorted(self.vocabulary.items(), key=lambda item: item[1]):
+            if other.vocabulary.get(token, number) != number:
+                difference = f"{token!r} is {number} in the first and {other.vocabulary[token]} in the second"
+            elif theirs.get(number, token) != token and not {token, theirs[number]} <= renamable:
+                difference = f"id {number} is {token!r} in the first and {theirs[number]!r} in the second"
+            else:
+                continue
+            raise BadInput(
+                f"the run's tokenizer ({self.folder}) and the {owner}'s ({other.folder}) disagree: {difference}; "
+                "teacher and student must number tokens alike, so take a student of the teacher's family"
+            )

@@ -1,0 +1,64 @@
+"""The passes over a chunk of logits. Each compiles to one vectorised loop on CPU, and to Triton on GPU.
+
+Shapes: n tokens, v columns of this rank's logits. A `norm` [n] is a log-sum-exp over the whole vocabulary.
+Logits may be bf16; all arithmetic is fp32. A `heat` is 1 / temperature.
+"""
+
+import torch
+from torch import Tensor
+
+from nemo_distill.losses.divergences import DIVERGENCES, FLOOR
+
+
+def scaled(logits: Tensor, heat: Tensor | None) -> Tensor:
+    return (logits.float() if heat is None else logits.float() * heat).clamp(min=FLOOR)
+
+
+def _log_probabilities(logits_nv: Tensor, heat: Tensor | None, norm_n: Tensor) -> Tensor:
+    return scaled(logits_nv, heat) - norm_n[:, None]
+
+
+def local_norm(logits_nv: Tensor, heat: Tensor | None) -> Tensor:
+    top_n = scaled(logits_nv.amax(1), heat)
+    return top_n + _log_probabilities(logits_nv, heat, top_n).exp().sum(1).log()
+
+
+def divergence_sums(
+    name: str, student_nv: Tensor, teacher_nv: Tensor, student_norm: Tensor, teacher_norm: Tensor, heat: Tensor | None, share: Tensor
+) -> tuple[Tensor, Tensor]:
+    """This rank's part of each token's divergence, and of its summed pull."""
+    student, teacher = _log_probabilities(student_nv, heat, student_norm), _log_probabilities(teacher_nv, heat, teacher_norm)
+    value, pull = DIVERGENCES[name](student, teacher, share)
+    return value.sum(1), pull.sum(1)
+
+
+def write_gradient(
+    name: str | None,
+    student_nv: Tensor,
+    teacher_nv: Tensor | None,
+    student_norm: Tensor,
+    teacher_norm: Tensor | None,
+    heat: Tensor | None,
+    share: Tensor,
+    pull_weight: Tensor | None,
+    softmax_weight: Tensor,
+    cold_norm: Tensor | None,
+    label_weight: Tensor | None,
+    label_column: Tensor | None,
+) -> None:
+    """Overwrite the student's logits with the loss's gradient with respect to them.
+
+    It is a weighted sum of the softmax, the divergence's pull, the label's one-hot vector and, where the temperature
+    is not 1, the softmax at temperature 1 (given by `cold_norm`).
+    """
+    student = _log_probabilities(student_nv, heat, student_norm)
+    gradient = softmax_weight[:, None] * student.exp()
+    if name is not None and teacher_nv is not None and teacher_norm is not None and pull_weight is not None:
+        _, pull = DIVERGENCES[name](student, _log_probabilities(teacher_nv, heat, teacher_norm), share)
+        gradient = gradient + pull_weight[:, None] * pull
+    if label_weight is not None and label_column is not None:
+        if cold_norm is not None:
+            gradient = gradient + label_weight[:, None] * _log_probabilities(student_nv, None, cold_norm).exp()
+        columns = torch.arange(student_nv.shape[1], device=student_nv.device, dtype=torch.int32)
+        gradient = gradient - torch.where(columns == label_column[:, None], label_weight[:, None], 0.0)
+    student_nv.copy_(gradient)

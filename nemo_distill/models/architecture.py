@@ -1,0 +1,169 @@
+"""A model's shape, in `GPTConfig`'s own words but without importing it."""
+
+from collections.abc import Callable, Collection
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+
+from nemo_distill.errors import BadInput, suggestion
+
+# `GPTConfig` fields that change the mathematics in ways that our layers or the export do not follow, and their defaults.
+UNSUPPORTED: dict[str, Any] = {
+    **dict.fromkeys(("multi_latent_attention", "rotary_interleaved", "heterogeneous_block_specs"), False),
+    **dict.fromkeys(("moe_router_enable_expert_bias", "moe_apply_probs_on_input", "qk_l2_norm"), False),
+    **dict.fromkeys(("mtp_num_layers", "softmax_scale", "no_rope_freq", "window_attn_skip_freq")),
+    **dict.fromkeys(("activation_func_clamp_value", "moe_shared_expert_intermediate_size")),
+    **dict.fromkeys(("moe_router_topk_scaling_factor", "moe_router_group_topk", "moe_expert_capacity_factor")),
+    **{"softmax_type": "vanilla", "moe_router_score_function": "softmax", "moe_layer_freq": 1, "glu_linear_offset": 0},
+}
+_SET_BY_THE_RUN = {
+    "parallel": ("parallel", "pipeline", "p2p"),
+    "train.precision": ("dtype", "bf16", "fp16", "fp8", "fp4", "fp32_residual", "autocast"),
+    "train.recompute": ("recompute",),
+    "the trainer": ("_spec", "_fn", "init_method", "initialization", "per_token_loss", "cuda_graph", "backend", "defer_"),
+}
+TENSOR_SHAPING = (
+    *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "groups", "head_size", "normalization"),
+    *("gated_linear_unit", "add_bias_linear", "has_qkv_bias", "qk_layernorm", "share_embeddings_and_output_weights"),
+    *("num_moe_experts", "expert_size", "learned_positions"),
+)
+
+
+class Architecture(BaseModel):
+    """Apart from `family`, `num_labels`, `other` and `hf_settings`, each field is the `GPTConfig` field of its name."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    family: Literal["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "nemotron", "gpt"]
+    num_layers: PositiveInt
+    hidden_size: PositiveInt
+    ffn_hidden_size: PositiveInt
+    num_attention_heads: PositiveInt
+    num_query_groups: PositiveInt | None = None
+    kv_channels: PositiveInt | None = None
+    vocab_size: PositiveInt | None = None
+    seq_length: PositiveInt = 2048
+    share_embeddings_and_output_weights: bool = False
+
+    normalization: Literal["RMSNorm", "LayerNorm"] = "RMSNorm"
+    layernorm_epsilon: float = Field(default=1e-5, gt=0)
+    layernorm_zero_centered_gamma: bool = False
+    qk_layernorm: bool = False
+    activation_func: Literal["silu", "gelu", "relu", "squared_relu"] = "silu"
+    gated_linear_unit: bool = True
+    add_bias_linear: bool = False
+    add_qkv_bias: bool = False
+    window_size: tuple[PositiveInt, Literal[0]] | None = None
+    """How many earlier tokens a token sees, besides itself."""
+
+    position_embedding_type: Literal["rope", "learned_absolute"] = "rope"
+    rotary_base: float = Field(default=10000, gt=0)
+    rotary_percent: float = Field(default=1.0, gt=0, le=1)
+    seq_len_interpolation_factor: float | None = None
+    scale_factor: float | None = None
+    """With the next three, Llama 3.1's scaling of the rotation."""
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    old_context_len: int = 8192
+
+    num_moe_experts: PositiveInt | None = None
+    moe_ffn_hidden_size: PositiveInt | None = None
+    moe_router_topk: PositiveInt = 2
+    moe_router_pre_softmax: bool = False
+
+    moe_aux_loss_coeff: float = Field(default=0.0, ge=0)
+    hidden_dropout: float = Field(default=0.0, ge=0, lt=1)
+    attention_dropout: float = Field(default=0.0, ge=0, lt=1)
+    init_method_std: float = Field(default=0.02, gt=0)
+
+    num_labels: PositiveInt | None = None
+    """A classifier's outputs. Its head takes the place of the output layer."""
+    other: dict[str, Any] = {}
+    """Further `GPTConfig` fields, which leave the model's outputs as they are."""
+    hf_settings: dict[str, Any] = {}
+    """Token ids, label names and generation settings that an export carries over."""
+
+    @property
+    def groups(self) -> int:
+        return self.num_query_groups or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.kv_channels or self.hidden_size // self.num_attention_heads
+
+    @property
+    def has_qkv_bias(self) -> bool:
+        return self.add_qkv_bias or self.add_bias_linear
+
+    @property
+    def expert_size(self) -> int | None:
+        return (self.moe_ffn_hidden_size or self.ffn_hidden_size) if self.num_moe_experts else None
+
+    @property
+    def learned_positions(self) -> int:
+        return self.seq_length if self.position_embedding_type == "learned_absolute" else 0
+
+    @property
+    def tied(self) -> bool:
+        return self.share_embeddings_and_output_weights and not self.num_labels
+
+    @property
+    def embedding_parameters(self) -> int:
+        return (self.vocab_size or 0) * self.hidden_size
+
+    @property
+    def layer_parameters(self) -> int:
+        hidden, attended = self.hidden_size, self.num_attention_heads * self.head_size
+        qkv = attended + 2 * self.groups * self.head_size
+        inner = self.expert_size or self.ffn_hidden_size
+        fc1 = inner * (1 + self.gated_linear_unit)
+        mlp = (fc1 + inner) * hidden + (fc1 + hidden) * self.add_bias_linear
+        norms = (2 * hidden + 2 * self.head_size * self.qk_layernorm) * (1 + (self.normalization == "LayerNorm"))
+        attention = (qkv + attended) * hidden + qkv * self.has_qkv_bias + hidden * self.add_bias_linear
+        return attention + norms + (self.num_moe_experts * (mlp + hidden) if self.num_moe_experts else mlp)
+
+    @property
+    def parameters(self) -> int:
+        head = self.num_labels * self.hidden_size if self.num_labels else self.embedding_parameters * (not self.tied)
+        ends = (self.learned_positions + 1 + (self.normalization == "LayerNorm")) * self.hidden_size
+        return self.num_layers * self.layer_parameters + self.embedding_parameters + head + ends
+
+    def changed(self, **fields: Any) -> "Architecture":
+        return Architecture(**self.model_dump() | fields)
+
+    def overridden(self, config: dict[str, Any], key: str, gpt_config_fields: Callable[[], Collection[str]]) -> "Architecture":
+        """With a recipe's `config` applied. `gpt_config_fields` is slow, and is asked only about unusual names."""
+        own = CONFIG_FIELDS & config.keys()
+        for name in config.keys() - own:
+            if setter := next((by for by, parts in _SET_BY_THE_RUN.items() if any(part in name for part in parts)), None):
+                raise BadInput(f"{key}.{name} is set by {setter}; remove it")
+            if name in UNSUPPORTED and config[name] != UNSUPPORTED[name]:
+                raise BadInput(f"{key}.{name} is not supported; remove it")
+            if name not in UNSUPPORTED and name not in (known := gpt_config_fields()):
+                raise BadInput(f"{key}.{name} is not a field of GPTConfig; {suggestion(name, known)}")
+        other = self.other | {name: config[name] for name in config.keys() - own - UNSUPPORTED.keys()}
+        try:
+            result = self.changed(**{name: config[name] for name in own}, other=other)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise BadInput(f"{key}.{problem['loc'][0]}: {problem['msg']}, not {problem['input']!r}") from None
+        if problem_text := result._problem():
+            raise BadInput(f"{key}: {problem_text}")
+        return result
+
+    def _problem(self) -> str | None:
+        heads = self.num_attention_heads
+        if heads % self.groups:
+            return f"num_attention_heads={heads} is not a multiple of num_query_groups={self.groups}; set both"
+        if not self.kv_channels and self.hidden_size % heads:
+            return f"num_attention_heads={heads} does not divide hidden_size={self.hidden_size}; set kv_channels"
+        if self.position_embedding_type == "rope" and int(self.head_size * self.rotary_percent) % 2:
+            return f"the head size {self.head_size} gives an odd number of rotating channels; set kv_channels"
+        if self.scale_factor and (self.family != "llama" or self.position_embedding_type != "rope"):
+            return "scale_factor applies to Llama's rotation alone; set it to null"
+        if self.num_moe_experts and (self.add_bias_linear or self.moe_router_topk > self.num_moe_experts):
+            return "experts take no bias, and moe_router_topk is at most num_moe_experts"
+        return None
+
+
+CONFIG_FIELDS = Architecture.model_fields.keys() - {"family", "num_labels", "other", "hf_settings"}

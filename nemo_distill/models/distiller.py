@@ -1,0 +1,115 @@
+"""One pipeline stage of the student and of the teacher, as a ModelOpt `DistillationModel`.
+
+Between stages one tensor travels, [t, 1, width]: the student's hidden states, the teacher's, and those outputs that a
+hidden-state term needs from before the last stage. Shapes: n targets, h a hidden size, v rows of an output layer.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+from megatron.core.models.gpt import GPTModel
+from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, gather_from_sequence_parallel_region
+from modelopt.torch.distill import DistillationModel
+from torch import Tensor, nn
+
+from nemo_distill.models.lora import seeded
+from nemo_distill.models.stream import Stream, run_trunk
+from nemo_distill.models.taps import tapped
+from nemo_distill.recipe.loss import Hidden
+
+STUDENT, TEACHER = "student", "teacher"
+Slot = tuple[str, str]
+"""A model, and a module's name or "" for the running hidden states."""
+
+
+@dataclasses.dataclass
+class Final:
+    """What a model's last stage hands to the head."""
+
+    hidden_nh: Tensor
+    weight_vh: Tensor
+
+
+@dataclasses.dataclass
+class Outputs:
+    student: Final
+    teacher: Final | None
+    pairs: list[tuple[Tensor, Tensor]]
+    """For each hidden-state term, the projected student's and the teacher's states at the stream's `sharded` targets."""
+
+
+def _projection(student: Any, teacher: Any, seed: int, number: int) -> nn.Module:
+    if student.hidden_size == teacher.hidden_size:
+        return nn.Identity()
+    projection = nn.Linear(student.hidden_size, teacher.hidden_size, dtype=student.params_dtype)
+    weight = torch.randn(projection.weight.shape, generator=seeded(seed, f"projection.{number}")) * student.init_method_std
+    projection.load_state_dict({"weight": weight, "bias": torch.zeros_like(projection.bias)})
+    for parameter in projection.parameters():
+        parameter.sequence_parallel = student.sequence_parallel  # type: ignore[attr-defined]
+    return projection
+
+
+class Distiller(DistillationModel, GPTModel):
+    @classmethod
+    def of(cls, student: Any, teacher: Any | None, pairs: list[Hidden], slots: dict[Slot, int], is_classifier: bool, seed: int) -> "Distiller":
+        """`student` itself becomes the distiller. `slots` gives the width of each thing that travels between stages."""
+        model: Distiller = cls.convert(student)
+        model.modify(teacher or nn.Module(), criterion={})
+        model._pairs, model._slots, model._is_classifier, model._has_teacher = pairs, slots, is_classifier, teacher is not None
+        if model.post_process and teacher is not None:
+            made = [_projection(model.config, teacher.config, seed, number) for number in range(len(pairs))]
+            model.projections = nn.ModuleList(made)
+        return model
+
+    def train(self, mode: bool = True) -> "Distiller":
+        super().train(mode)
+        self.teacher_model.eval()
+        return self
+
+    def sharded_state_dict(self, *arguments: Any, **options: Any) -> Any:
+        with self.hide_teacher_model():
+            return super().sharded_state_dict(*arguments, **options)
+
+    def set_input_tensor(self, received: list[Tensor | None] | Tensor | None) -> None:
+        self._received = received[0] if isinstance(received, list) else received
+
+    def forward(self, *, stream: Stream, with_teacher: bool) -> Tensor | Outputs:
+        received, self._received = self._received, None
+        parts = () if received is None else received.split(list(self._slots.values()), -1)
+        states: dict[Slot, Tensor] = dict(zip(self._slots, parts, strict=False))
+        with_teacher = with_teacher and self._has_teacher
+        if with_teacher:  # first, so that its activations are gone before the student's are kept
+            with torch.no_grad():
+                states |= self._advance(self.teacher_model, TEACHER, stream, states)
+        states |= self._advance(self, STUDENT, stream, states)
+
+        if not self.post_process:
+            own = states[STUDENT, ""]
+            return torch.cat(
+                [states[slot] if slot in states else own.new_zeros(*own.shape[:2], width) for slot, width in self._slots.items()], -1
+            )
+        pairs = []
+        for pair, projection in zip(self._pairs, self.projections, strict=True) if self._pairs and self.training else ():
+            ours, theirs = (states[slot].squeeze(1)[stream.sharded_places] for slot in ((STUDENT, pair.student), (TEACHER, pair.teacher)))
+            pairs.append((projection(ours), theirs.detach()))
+        teacher = self._final(self.teacher_model, states[TEACHER, ""], stream) if with_teacher else None
+        return Outputs(self._final(self, states[STUDENT, ""], stream), teacher, pairs)
+
+    def _advance(self, gpt: Any, owner: str, stream: Stream, states: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
+        gpt.decoder.set_input_tensor(None if gpt.pre_process else states[owner, ""].contiguous())
+        with tapped(gpt, [getattr(pair, owner) for pair in self._pairs if self.training]) as outputs:
+            outputs[""] = run_trunk(gpt, stream)
+        gpt.decoder.set_input_tensor(None)
+        return {(owner, name): output for name, output in outputs.items()}
+
+    def _final(self, gpt: Any, hidden: Tensor, stream: Stream) -> Final:
+        # Each tensor rank's part of the vocabulary adds to the gradient. A classifier's head is whole on each.
+        group, partial = self.pg_collection.tp, not self._is_classifier
+        if self.config.sequence_parallel:
+            hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=partial, group=group)
+        hidden = hidden.squeeze(1).index_select(0, stream.places)
+        if partial and not self.config.sequence_parallel:
+            hidden = copy_to_tensor_model_parallel_region(hidden, group=group)
+        weight = gpt.output_layer()
+        return Final(hidden, gpt.shared_embedding_or_output_weight() if weight is None else weight)

@@ -1,0 +1,124 @@
+"""From an Architecture to NeMo's `GPTConfig`, and to this rank's part of a Megatron GPT."""
+
+import dataclasses
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.activations import squared_relu
+from megatron.core.utils import make_sharded_tensor_for_checkpoint, make_tp_sharded_tensor_for_checkpoint
+from nemo.collections import llm
+from nemo.collections.llm.gpt.model import llama, qwen3
+from torch import Tensor, nn
+
+from nemo_distill.models.architecture import CONFIG_FIELDS, Architecture
+from nemo_distill.plan.layout import Layout
+from nemo_distill.portable.layers import block_spec
+from nemo_distill.portable.stack import has_transformer_engine
+
+ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu, "squared_relu": squared_relu}
+# A config class before those that it derives from.
+CLASSES = {
+    "qwen3_moe": (qwen3.Qwen3MoEConfig, llm.Qwen3Model),
+    "qwen3": (llm.Qwen3Config, llm.Qwen3Model),
+    "qwen2": (llm.Qwen2Config, llm.Qwen2Model),
+    "llama": (llm.LlamaConfig, llm.LlamaModel),
+    "mistral": (llm.MistralConfig7B, llm.MistralModel),
+    "mixtral": (llm.MixtralConfig, llm.MixtralModel),
+    "nemotron": (llm.NemotronConfig, llm.NemotronModel),
+    "gpt": (llm.GPTConfig, llm.GPTModel),
+}
+CLASSIFIER_KEY = "score.weight"
+# Off in every config that we save, since NeMo cannot even open one that has them on without Transformer Engine.
+NEEDS_TRANSFORMER_ENGINE = dict.fromkeys(("apply_rope_fusion", "persist_layer_norm", "moe_permute_fusion", "moe_grouped_gemm"), False)
+
+
+def gpt_config(shape: Architecture, dtype: torch.dtype, **settings: Any) -> Any:
+    """The config that stock NeMo would have for this model, with further `settings`."""
+    config_class = llama.Llama31Config if shape.scale_factor else CLASSES[shape.family][0]
+    known = {field.name for field in dataclasses.fields(config_class)}
+    fields = {name: getattr(shape, name) for name in CONFIG_FIELDS & known} | shape.other | NEEDS_TRANSFORMER_ENGINE
+    fields |= {"activation_func": ACTIVATIONS[shape.activation_func], "num_query_groups": shape.groups, "kv_channels": shape.head_size}
+    fields |= {"params_dtype": dtype, "bf16": dtype == torch.bfloat16}
+    fields["bias_activation_fusion"] = shape.activation_func == "silu" and shape.gated_linear_unit
+    fields["share_embeddings_and_output_weights"] |= bool(shape.num_labels)  # To NeMo a classifier has no output layer.
+    return config_class(**fields | settings)
+
+
+def _leave_empty(weight: Tensor) -> None:
+    """Weights are always loaded. Megatron must still think that it initialises them, or it does not mark the sharded."""
+
+
+def rank_config(shape: Architecture, dtype: torch.dtype, layout: Layout, vocab_rows: int, initialise: bool = False) -> Any:
+    """The config of a model that runs in `layout`, with `vocab_rows` or a few more rows in its embedding."""
+    fused, experts = has_transformer_engine(), bool(shape.num_moe_experts)
+    settings: dict[str, Any] = {
+        "transformer_layer_spec": block_spec,
+        "vocab_size": layout.padded_vocabulary(vocab_rows),
+        "share_embeddings_and_output_weights": shape.tied,
+        "use_cpu_initialization": layout.accelerator == "cpu",
+        "calculate_per_token_loss": True,
+        "tensor_model_parallel_size": layout.tensor,
+        "sequence_parallel": layout.sequence,
+        "context_parallel_size": layout.context,
+        "expert_model_parallel_size": layout.expert if experts else 1,
+        "pipeline_model_parallel_size": layout.pipeline,
+        "virtual_pipeline_model_parallel_size": layout.virtual_pipeline,
+        "pipeline_dtype": dtype,
+        "batch_p2p_comm": not layout.virtual_pipeline,  # Batched, the two directions between two stages get mixed up.
+        "overlap_p2p_comm": bool(layout.virtual_pipeline) and layout.accelerator == "gpu",
+        "moe_token_dispatcher_type": "alltoall" if fused else "allgather",
+        "moe_grouped_gemm": fused and experts and dtype == torch.bfloat16,
+        "moe_router_load_balancing_type": "aux_loss" if shape.moe_aux_loss_coeff else "none",
+    }
+    if not fused:
+        settings |= dict.fromkeys(("bias_activation_fusion", "bias_dropout_fusion", "gradient_accumulation_fusion"), False)
+    if layout.pipeline > 1:
+        stages = [["decoder"] * count for count in layout.layers_by_stage(shape.num_layers)]
+        stages[0].insert(0, "embedding")
+        stages[-1].append("loss")
+        settings["pipeline_model_parallel_layout"] = stages
+    if not initialise:
+        settings |= dict.fromkeys(("init_method", "output_layer_init_method", "embedding_init_method"), _leave_empty)
+        settings["perform_initialization"] = layout.tensor > 1
+    return gpt_config(shape, dtype, **settings)
+
+
+class OutputWeight(nn.Module):
+    """Stands in for the output layer, whose product the fused head forms. Calling it gives the weight.
+
+    It must be called: with overlapped gathering of parameters, that is when Megatron waits for the weight.
+    """
+
+    def __init__(self, weight: nn.Parameter | None, is_classifier: bool) -> None:
+        super().__init__()
+        self.weight, self._is_classifier = weight, is_classifier
+
+    def forward(self) -> Tensor | None:
+        return self.weight
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
+        name = f"{prefix}weight"
+        if self._is_classifier:  # whole on every tensor rank
+            return {name: make_sharded_tensor_for_checkpoint(self.weight, prefix.removesuffix("output_layer.") + CLASSIFIER_KEY)}
+        return {} if self.weight is None else {name: make_tp_sharded_tensor_for_checkpoint(self.weight, name)}
+
+
+def build_gpt(config: Any, num_labels: int | None, vp_stage: int | None = None) -> Any:
+    gpt = config.configure_model(None, vp_stage=vp_stage)
+    if gpt.post_process:
+        weight = gpt.output_layer.weight
+        if num_labels:
+            weight = nn.Parameter(weight.new_zeros(num_labels, config.hidden_size))
+        gpt.output_layer = OutputWeight(weight, bool(num_labels))
+    return gpt
+
+
+def whole_gpt(shape: Architecture, dtype: torch.dtype, initialise: bool = False) -> Any:
+    """All of a model in this one CPU process, for converting and exporting. Its memory is untouched until it is filled."""
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        parallel_state.initialize_model_parallel()
+    assert shape.vocab_size
+    return build_gpt(rank_config(shape, dtype, Layout("cpu"), shape.vocab_size, initialise), shape.num_labels)

@@ -1,0 +1,70 @@
+"""A micro-batch on this rank's device, and a GPT's trunk run over it.
+
+Shapes: t tokens of the stream on this context rank, n targets among them.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+from torch import Tensor
+
+from nemo_distill.data.batches import MicroBatch
+from nemo_distill.data.rows import Array
+from nemo_distill.portable.documents import Documents, own_ranges
+from nemo_distill.portable.layers import rotary_table
+
+
+@dataclasses.dataclass
+class Stream:
+    tokens: Tensor  # [1, t]
+    positions: Tensor  # [1, t]
+    documents: Documents
+    places: Tensor  # [n], in the t tokens
+    per_target: dict[str, Tensor]  # [n, ...]
+    target_numbers: Array  # [n], among the whole micro-batch's targets
+    sharded: slice
+    """Which of the n targets lie in this rank's part of a sequence-parallel tensor; all, without sequence parallelism."""
+    sharded_places: Tensor
+    """Where they lie in it."""
+    is_token: Tensor  # [t]: not padding
+
+    @classmethod
+    def of(cls, batch: MicroBatch, sequence_parallel: bool, device: torch.device) -> "Stream":
+        def moved(array: Array) -> Tensor:
+            tensor = torch.from_numpy(np.ascontiguousarray(array))
+            return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+        context, tensor = parallel_state.get_context_parallel_group(), parallel_state.get_tensor_model_parallel_group()
+        ranges = own_ranges(len(batch.tokens), context.rank(), context.size())
+        own = np.concatenate([np.arange(*pair) for pair in ranges])
+        numbers = np.flatnonzero(np.isin(batch.target_places, own))
+        places = np.searchsorted(own, batch.target_places[numbers])
+        size = len(own) // tensor.size() if sequence_parallel else len(own)
+        first = size * tensor.rank() if sequence_parallel else 0
+        sharded = slice(*np.searchsorted(places, [first, first + size]).tolist())
+        return cls(
+            tokens=moved(batch.tokens[None, own]),
+            positions=moved(batch.positions[None, own]),
+            documents=Documents.of(batch.boundaries, ranges, device),
+            places=moved(places),
+            per_target={name: moved(values[numbers]) for name, values in batch.per_target.items()},
+            target_numbers=numbers,
+            sharded=sharded,
+            sharded_places=moved(places[sharded] - first),
+            is_token=moved(own < batch.token_count),
+        )
+
+
+def run_trunk(gpt: Any, stream: Stream) -> Tensor:
+    """This stage's layers. On the last stage the result is the final hidden states, before the output layer."""
+    hidden = gpt.embedding(input_ids=stream.tokens, position_ids=stream.positions) if gpt.pre_process else None
+    table = None
+    if gpt.config.position_embedding_type == "rope":
+        positions = stream.positions[0] / (gpt.config.seq_len_interpolation_factor or 1)
+        gpt.rotary_pos_emb.inv_freq = gpt.rotary_pos_emb.inv_freq.to(positions.device)
+        table = rotary_table(gpt.rotary_pos_emb.inv_freq, positions, gpt.config.params_dtype)
+    result: Tensor = gpt.decoder(hidden_states=hidden, attention_mask=None, rotary_pos_emb=table, packed_seq_params=stream.documents)
+    return result

@@ -1,0 +1,78 @@
+"""The `data` section."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from nemo_distill.errors import suggestion
+from nemo_distill.recipe.values import HUB, InputPath, Section, Template, about_key
+
+ROW_FIELDS = frozenset(
+    {"text", "messages", "conversations", "tools", "system", "prompt", "completion", "instruction", "input", "output"}
+    | {"input_ids", "labels", "label", "channel", "loss_scale", "context", "context_id"}
+    | {"logprobs_indices", "logprobs_vals"}
+)
+
+
+class Source(Section):
+    path: InputPath
+    """A file, folder or glob; a Megatron `.bin`/`.idx` pair; `hf://org/dataset`; or `builtin://pydoc`."""
+    weight: float | None = Field(default=None, gt=0)
+    """The source's share of the training tokens. Default: its size."""
+    channel: str | None = None
+    """Report metrics under this name, for rows that name no channel of their own."""
+    fields: dict[str, str] = {}
+    """Row fields and the columns that hold them, such as `{prompt: question, completion: answer}`."""
+    documents: Literal["line", "paragraph", "file"] = "line"
+    """What one row of a plain text file is."""
+    split: str | None = None
+    """The split of a Hugging Face dataset. Default: `train`, or `validation` in `data.validation`."""
+    subset: str | None = None
+    """The configuration of a dataset on the Hugging Face hub."""
+
+    @model_validator(mode="after")
+    def _applies(self) -> "Source":
+        for name in self.fields:
+            if name not in ROW_FIELDS:
+                advice = suggestion(name, ROW_FIELDS)
+                raise about_key("fields", f"{name!r} is not a row field (write field: column); {advice}")
+        if self.subset and not self.path.startswith(HUB):
+            raise about_key("subset", f"applies to {HUB} datasets alone")
+        return self
+
+
+class Data(Section):
+    train: list[Source] = Field(min_length=1)
+    """One source or a list; a source is a path, or a mapping with `path`."""
+    validation: list[Source] | None = Field(default=None, min_length=1)
+    """As `train`. Default: 5% of each training source, held out by whole rows."""
+    validation_tokens: int = Field(default=2_000_000, ge=2)
+    """The most tokens that validation uses."""
+    seq_length: int = Field(default=2048, ge=2)
+    """Tokens in a sequence."""
+    pack: bool = True
+    """Fill each sequence with several rows. Text flows on; a row with a prompt is never split."""
+    overlong: Literal["truncate", "skip", "error"] = "truncate"
+    """What happens to a row with a prompt that is longer than `seq_length`."""
+    chat_template: Template | None = None
+    """A Jinja template or its file; `none` joins prompts and answers as plain text. Default: the tokenizer's."""
+    isolate_documents: bool = True
+    """No attention across the rows of a sequence, and positions restart."""
+    mask_eod: bool = False
+    """No loss on predicting the next document's first token from a document's end."""
+
+    @field_validator("train", "validation", mode="before")
+    @classmethod
+    def _as_sources(cls, given: Any) -> Any:
+        items = given if isinstance(given, list | tuple) else [given]
+        return [{"path": item} if isinstance(item, str | Path) else item for item in items]
+
+    @model_validator(mode="after")
+    def _weights_make_sense(self) -> "Data":
+        shares = [source.weight for source in self.train if source.weight]
+        if len(shares) < len(self.train) and sum(shares) >= 1:
+            raise about_key("train", "the weights leave no share for the sources without one; give each a weight")
+        if any(source.weight for source in self.validation or []):
+            raise about_key("validation", "takes no weight: each of its tokens counts once")
+        return self

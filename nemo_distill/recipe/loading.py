@@ -1,0 +1,83 @@
+"""From a file and `key.path=value` overrides to a Recipe, with errors that say where they are."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from nemo_distill.errors import BadInput
+from nemo_distill.recipe.schema import Recipe
+from nemo_distill.recipe.values import CommandLineText
+from nemo_distill.recipe.yaml_file import KeyPath, parse_yaml, read_mapping
+
+
+def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
+    """Read a recipe file. Raises `BadInput`, naming the file, line and key, if it is not valid."""
+    file = Path(path).expanduser()
+    document, lines = read_mapping(file)
+    document = _copied(document, str)
+    places = {key: f"{file}:{line}" for key, line in lines.items()}
+    for override in overrides:
+        key = _apply(document, override)
+        places = {known: place for known, place in places.items() if known[: len(key)] != key}
+        for length in range(1, len(key) + 1):
+            places.setdefault(key[:length], f"{file}, override {override!r}")
+    if document.get("name") is None:
+        document["name"] = file.stem
+    try:
+        return Recipe.model_validate(document, context={"folder": str(file.absolute().parent)})
+    except ValidationError as error:
+        raise BadInput("\n".join(_describe(problem, places, str(file)) for problem in error.errors())) from None
+
+
+def _copied(value: Any, text: type[str]) -> Any:
+    """A copy in which no alias shares its anchor's value, and whose strings are of the given type."""
+    if isinstance(value, dict):
+        return {key: _copied(item, text) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_copied(item, text) for item in value]
+    return text(value) if isinstance(value, str) else value
+
+
+def _apply(document: dict[str, Any], override: str) -> KeyPath:
+    name, equals, text = override.partition("=")
+    if not equals or not all(name.split(".")):
+        raise BadInput(f"{override!r} is not an override; write key.path=value, such as optim.lr=3e-4")
+    key: KeyPath = tuple(int(part) if part.isdecimal() else part for part in name.split("."))
+    value = _copied(parse_yaml(text, f"override {override!r}")[0], CommandLineText)
+    document.update(_with_value(document, key, value, override))
+    return key
+
+
+def _with_value(node: Any, key: KeyPath, value: Any, override: str) -> Any:
+    if not key:
+        return value
+    if isinstance(index := key[0], int):
+        items = node if isinstance(node, list) else [] if node is None else [node]
+        if index >= len(items):
+            raise BadInput(f"override {override!r}: there is no item {index}; the list has {len(items)}, from 0")
+        item = {"path": items[index]} if isinstance(items[index], str) and key[1:] else items[index]
+        return [*items[:index], _with_value(item, key[1:], value, override), *items[index + 1 :]]
+    if not isinstance(node, dict | None):
+        hint = "give the item's number, as in data.train.0.weight" if isinstance(node, list) else "set it as a whole"
+        raise BadInput(f"override {override!r}: what holds {index!r} is not a mapping; {hint}")
+    node = node or {}
+    return node | {index: _with_value(node.get(index), key[1:], value, override)}
+
+
+def _describe(problem: ErrorDetails, places: dict[KeyPath, str], file: str) -> str:
+    key: KeyPath = problem["loc"]
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "about_key":
+        key = (*key, problem["ctx"]["key"])
+    elif problem["type"] == "missing":
+        message = "is required; add it"
+    elif problem["type"] == "model_type":
+        message = f"must be a mapping of keys, not {problem['input']!r}"
+    elif problem["type"] != "value_error":
+        message = f"{message.replace('Input should', 'must')}, not {problem['input']!r}"
+    place = next((places[key[:length]] for length in range(len(key), 0, -1) if key[:length] in places), file)
+    return ": ".join(filter(None, (place, ".".join(map(str, key)), message)))

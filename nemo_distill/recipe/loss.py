@@ -1,0 +1,165 @@
+"""The `loss` section, and NeMo's and ModelOpt's distillation files as another way to write it."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from nemo_distill.errors import suggestion
+from nemo_distill.recipe.values import InputPath, Section, about_key, input_path
+from nemo_distill.recipe.yaml_file import read_mapping
+
+# The modules whose output is one hidden-size vector a token.
+_LAYER_PARTS = r"self_attention(\.linear_proj)?|mlp(\.linear_fc2)?|input_layernorm|pre_mlp_layernorm"
+_TAP = re.compile(rf"embedding|decoder|decoder\.final_layernorm|decoder\.layers\.(0|[1-9]\d*)(\.({_LAYER_PARTS}))?")
+
+
+def layer_of(module_name: str) -> int | None:
+    """The global layer number in a module's name, if it has one."""
+    match = re.match(r"decoder\.layers\.(\d+)", module_name)
+    return int(match[1]) if match else None
+
+
+class Logits(Section):
+    weight: float = Field(default=1.0, ge=0)
+    """Weight of the teacher's term. At 0 the teacher is used in validation alone."""
+    divergence: Literal["forward_kl", "reverse_kl", "jsd", "skew_kl", "skew_reverse_kl"] = "forward_kl"
+    """How the student's distribution is compared with the teacher's."""
+    temperature: float = Field(default=1.0, gt=0)
+    """Both models' logits are divided by it."""
+    scale_by_temperature: bool = True
+    """Multiply the term by the temperature squared."""
+    beta: float | None = Field(default=None, gt=0, lt=1)
+    """The teacher's share in `jsd`'s mixture. Default: 0.5."""
+    skew: float | None = Field(default=None, gt=0, lt=1)
+    """The first argument's share in the mixture of `skew_kl` and `skew_reverse_kl`. Default: 0.1."""
+    top_k: int | None = Field(default=None, ge=1)
+    """Compare only a live teacher's k likeliest tokens, and one bucket for the rest."""
+    renormalize: bool = False
+    """With `top_k`: drop the bucket, and renormalise both models over the k tokens, as ModelOpt does."""
+
+    @model_validator(mode="after")
+    def _only_what_applies(self) -> "Logits":
+        if self.beta is not None and self.divergence != "jsd":
+            raise about_key("beta", "applies to divergence jsd alone; set that, or remove the key")
+        if self.skew is not None and not self.divergence.startswith("skew"):
+            raise about_key("skew", "applies to skew_kl and skew_reverse_kl alone; set one, or remove the key")
+        if self.renormalize and not self.top_k:
+            raise about_key("renormalize", "needs top_k")
+        return self
+
+
+class LanguageModel(Section):
+    weight: float = Field(default=0.0, ge=0)
+    """Weight of the student's loss on the data's own labels."""
+    dft: bool = False
+    """Multiply each token's cross-entropy by the detached probability of its label."""
+
+
+class Hidden(Section):
+    student: str
+    """A module of the student, such as `decoder.layers.3`. Layer numbers are global and start at 0."""
+    teacher: str
+    """A module of the teacher."""
+    kind: Literal["cosine", "mse", "mse_mean"] = "cosine"
+    """1 − cosine, or squared error summed (`mse`) or averaged (`mse_mean`) over the hidden size."""
+    weight: float = Field(default=1.0, gt=0)
+    """Weight of this pair."""
+
+    @field_validator("student", "teacher")
+    @classmethod
+    def _gives_hidden_states(cls, name: str) -> str:
+        if not _TAP.fullmatch(name):
+            raise ValueError(
+                f"{name!r} is not a module that gives hidden states; use decoder.layers.N (or its self_attention or "
+                "mlp), decoder.final_layernorm or embedding"
+            )
+        return name
+
+
+class Loss(Section):
+    logits: Logits = Field(default_factory=Logits)
+    lm: LanguageModel = Field(default_factory=LanguageModel)
+    hidden: list[Hidden] = []
+    """Pairs of modules whose outputs are compared."""
+    balance: Literal["fixed", "nemo"] = "fixed"
+    """`fixed` adds the terms by their weights; `nemo` rescales them to one another in each micro-batch."""
+    average: Literal["token", "sequence", "context"] = "token"
+    """What weighs the same in a global batch: each target token, each row, or each `context_id`."""
+    kd_config: InputPath | None = None
+    """A NeMo or ModelOpt distillation file, in place of `logits`, `lm`, `hidden` and `balance`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_kd_config(cls, given: Any, info: ValidationInfo) -> Any:
+        """The file becomes ordinary keys, so a resolved recipe no longer depends on it."""
+        if not isinstance(given, dict) or not isinstance(given.get("kd_config"), str | Path):
+            return given
+        for key in ("logits", "lm", "hidden", "balance"):
+            if given.get(key) is not None:
+                raise about_key(key, "cannot stand beside loss.kd_config, which sets it; remove one of the two")
+        try:
+            return given | _from_kd_config(Path(input_path(given["kd_config"], info))) | {"kd_config": None}
+        except ValueError as error:
+            raise about_key("kd_config", str(error)) from None
+
+    @model_validator(mode="after")
+    def _something_to_learn(self) -> "Loss":
+        if not (self.logits.weight or self.lm.weight or self.hidden):
+            raise ValueError("every term has weight 0; set loss.lm.weight: 1 for plain fine-tuning")
+        if self.lm.dft and not self.lm.weight:
+            raise about_key("lm", "dft changes the lm term, whose weight is 0; set loss.lm.weight")
+        if self.balance == "nemo" and not self.logits.weight:
+            raise about_key("balance", "nemo rescales to the logits term, whose weight is 0; use fixed")
+        return self
+
+
+_KD_DEFAULTS: dict[str, Any] = {
+    "logit_layers": ["output_layer", "output_layer"],
+    "intermediate_layer_pairs": [],
+    "skip_lm_loss": True,
+    "kd_loss_scale": 1.0,
+    "logit_kl_temperature": 1.0,
+    "logit_kl_topk": None,
+}
+
+
+def _from_kd_config(path: Path) -> dict[str, Any]:
+    document, lines = read_mapping(path)
+
+    def refuse(key: str, problem: str) -> ValueError:
+        return ValueError(f"{path}:{lines.get((key,), 1)}: {key}: {problem}")
+
+    for key in document:
+        if key not in _KD_DEFAULTS:
+            raise refuse(key, f"unknown key; {suggestion(str(key), _KD_DEFAULTS)}")
+    kd = _KD_DEFAULTS | {key: value for key, value in document.items() if value is not None}
+    if kd["logit_layers"] != _KD_DEFAULTS["logit_layers"]:
+        raise refuse("logit_layers", "only [output_layer, output_layer] is supported")
+    skip_lm = {"true": True, "yes": True, "false": False, "no": False}.get(str(kd["skip_lm_loss"]).lower())
+    if skip_lm is None:
+        raise refuse("skip_lm_loss", "must be true or false")
+    for key in ("kd_loss_scale", "logit_kl_temperature", "logit_kl_topk"):
+        if kd[key] is not None and not (isinstance(kd[key], int | float) and kd[key] > 0):
+            raise refuse(key, "must be a number above 0")
+    pairs = kd["intermediate_layer_pairs"]
+    if not isinstance(pairs, list) or not all(
+        isinstance(pair, list) and len(pair) >= 2 and pair[2:] in ([], ["cosine"], ["mse"]) for pair in pairs
+    ):
+        raise refuse("intermediate_layer_pairs", "each entry is [student, teacher], then cosine or mse if you wish")
+    return {
+        "balance": "nemo",
+        "lm": {"weight": 0.0 if skip_lm else 1.0},
+        "logits": {
+            "weight": 1.0 if skip_lm else kd["kd_loss_scale"],
+            "temperature": kd["logit_kl_temperature"],
+            "scale_by_temperature": False,
+            "top_k": kd["logit_kl_topk"],
+            "renormalize": kd["logit_kl_topk"] is not None,
+        },
+        "hidden": [
+            {"student": pair[0], "teacher": pair[1], "kind": "mse_mean" if pair[2:] == ["mse"] else "cosine"}
+            for pair in pairs
+        ],
+    }

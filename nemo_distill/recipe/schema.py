@@ -1,0 +1,215 @@
+"""The recipe. The fields' docstrings are the one source of the reference page and the JSON Schema."""
+
+import os
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from nemo_distill.recipe.data import Data
+from nemo_distill.recipe.loss import Loss
+from nemo_distill.recipe.models import Student, Teacher
+from nemo_distill.recipe.values import Container, Duration, InputPath, OutputPath, Section, about_key
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Optim(Section):
+    lr: float = Field(default=1e-4, ge=0)
+    """AdamW's peak learning rate."""
+    min_lr: float | None = Field(default=None, ge=0)
+    """The rate at the last step. Default: `lr` / 10."""
+    warmup_steps: int | None = Field(default=None, ge=0)
+    """Steps of linear warm-up. Default: 5% of the steps."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate goes from `lr` to `min_lr` after the warm-up."""
+    weight_decay: float = Field(default=0.1, ge=0)
+    """Decoupled weight decay. Biases and norms never decay."""
+    decay_embeddings: bool = False
+    """Decay the embeddings too. An untied output layer always decays."""
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """AdamW's two decay rates."""
+    clip_grad: float = Field(default=1.0, ge=0)
+    """The gradient's norm is clipped to this; 0 turns clipping off."""
+
+    @model_validator(mode="after")
+    def _decays(self) -> "Optim":
+        if self.min_lr is not None and self.min_lr > self.lr:
+            raise about_key("min_lr", f"is above optim.lr ({self.lr}); lower it")
+        return self
+
+
+class Train(Section):
+    steps: int | None = Field(default=None, ge=1)
+    """Optimizer steps. Give this or `epochs`."""
+    epochs: float | None = Field(default=None, gt=0)
+    """Passes over the training data."""
+    global_batch_size: int = Field(default=32, ge=1)
+    """Sequences in a step."""
+    micro_batch_size: int = Field(default=1, ge=1)
+    """Sequences that a rank works on at once. It changes speed and memory, not the result."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """`auto` is bf16 where the hardware is fast at it. Optimizer state and softmaxes are always fp32."""
+    accelerator: Literal["auto", "cpu", "gpu"] = "auto"
+    """`auto` takes GPUs if there are any."""
+    eval_every: int | None = Field(default=None, ge=1)
+    """Steps between validations. Default: a tenth of the steps."""
+    save_every: int | None = Field(default=None, ge=1)
+    """Steps between checkpoints. Default: a tenth of the steps."""
+    keep_checkpoints: int = Field(default=2, ge=1)
+    """How many of the newest checkpoints stay."""
+    time_limit: Duration | None = None
+    """Save and exit with code 75 before this much time has passed, such as `3:50:00` or `90m`."""
+    recompute: Literal["none", "selective", "full"] = "none"
+    """Recompute the student's attention (`selective`) or whole layers (`full`) in the backward pass."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> "Train":
+        if self.steps is None and self.epochs is None:
+            raise about_key("steps", "is required, or train.epochs")
+        if self.steps and self.epochs:
+            raise about_key("epochs", "cannot stand beside train.steps; set one of the two to null")
+        return self
+
+
+class Parallel(Section):
+    nodes: int = Field(default=1, ge=1)
+    """Machines. More than one needs Slurm or `torchrun`."""
+    devices: int | None = Field(default=None, ge=1)
+    """Ranks on each machine. Default: all GPUs, or on CPU the least that the layout needs."""
+    tensor: int = Field(default=1, ge=1)
+    """Ranks that share each layer's weights and the vocabulary."""
+    pipeline: int = Field(default=1, ge=1)
+    """Pipeline stages. Layers need not divide evenly."""
+    virtual_pipeline: int | None = Field(default=None, ge=1)
+    """Interleaved chunks on each pipeline stage."""
+    context: int = Field(default=1, ge=1)
+    """Ranks that share each sequence."""
+    expert: int = Field(default=1, ge=1)
+    """Ranks that share the experts of MoE layers."""
+    sequence: bool | None = None
+    """Sequence parallelism. Default: on when `tensor` is above 1."""
+    bucket_size: int | None = Field(default=None, ge=1)
+    """Parameters in one overlapped data-parallel exchange. Default: Megatron's, 40 million or more."""
+
+
+class Wandb(Section):
+    project: str = "nemo-distill"
+    """The project that the run is logged to."""
+    entity: str | None = None
+    """The team or user. Default: your login's."""
+    offline: bool = False
+    """Write to the run folder alone, for `wandb sync`."""
+
+
+class Logging(Section):
+    tensorboard: bool = True
+    """Write the metrics to `tensorboard/` too."""
+    wandb: Wandb | None = None
+    """Send the metrics to Weights & Biases: a project's name, or a mapping."""
+
+    @field_validator("wandb", mode="before")
+    @classmethod
+    def _project_alone(cls, given: Any) -> Any:
+        return {"project": given} if isinstance(given, str) else given
+
+
+class Slurm(Section):
+    account: str | None = None
+    """The account to charge."""
+    partition: str | None = None
+    """The partition to run in."""
+    time: Duration = "04:00:00"
+    """The length of one job. A run that needs more saves, and requeues itself."""
+    container: Container | None = None
+    """An image for pyxis. The package and every path of the recipe are mounted in it."""
+    mounts: list[str] = []
+    """Further mounts, as `path` or `source:target`."""
+    setup: list[str] = []
+    """Shell lines that run before `srun`, such as `module load cuda`."""
+    options: dict[str, bool | str | None] = {}
+    """Further `sbatch` options by long name, such as `{qos: high, exclusive: true}`; `false` removes one of ours."""
+
+    @model_validator(mode="after")
+    def _usable(self) -> "Slurm":
+        for name in self.options:
+            if not re.fullmatch(r"(--)?[a-z][a-z0-9_-]*", name):
+                raise about_key("options", f"{name!r} is not the long name of an sbatch option")
+        if self.mounts and not self.container:
+            raise about_key("mounts", "needs slurm.container")
+        return self
+
+
+class Export(Section):
+    hf: bool = True
+    """Write `hf/`. Turn it off for a student whose shape `transformers` does not have."""
+
+
+class Recipe(Section):
+    """Everything that defines a run."""
+
+    name: str = Field(default="run", min_length=1)
+    """The run's name. Default: the file's stem."""
+    output_dir: OutputPath = ""
+    """The run folder, relative to the working directory. Default: `runs/<name>`."""
+    seed: int = Field(default=1234, ge=0, lt=2**32)
+    """Decides the order of the data, and all random starting weights."""
+    teacher: Teacher | None = None
+    """Leave it out for plain fine-tuning, or when rows bring `logprobs_indices`."""
+    student: Student
+    """With neither `weights` nor `prune` it starts at random; `config` alone changes the teacher's shape."""
+    tokenizer: InputPath | None = None
+    """`hf://org/model` or a folder. Default: the teacher's, or else the student's."""
+    trust_remote_code: bool = False
+    """Let a tokenizer run the code that comes with it."""
+    task: Literal["language_model", "single_label", "multi_label", "regression"] = "language_model"
+    """What the student predicts."""
+    num_labels: int | None = Field(default=None, ge=1)
+    """Outputs of a classifier. Default: those of the teacher's head, or the student's, or 1 for regression."""
+    data: Data
+    loss: Loss = Field(default_factory=Loss)
+    optim: Optim = Field(default_factory=Optim)
+    train: Train
+    parallel: Parallel = Field(default_factory=Parallel)
+    logging: Logging = Field(default_factory=Logging)
+    slurm: Slurm = Field(default_factory=Slurm)
+    export: Export = Field(default_factory=Export)
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> "Recipe":
+        self.output_dir = self.output_dir or os.path.abspath(os.path.join("runs", self.name))
+        if problem := next(filter(None, (self._teacher_problem(), self._cache_problem(), self._task_problem())), None):
+            raise ValueError(problem)
+        return self
+
+    def _teacher_problem(self) -> str | None:
+        if self.student.prune and not (self.student.weights or (self.teacher and self.teacher.weights)):
+            return "student.prune has nothing to cut from; give teacher.weights or student.weights"
+        if not self.teacher and (self.loss.hidden or self.loss.logits.top_k):
+            return "loss.hidden and loss.logits.top_k need a teacher; give teacher.weights"
+        return None
+
+    def _cache_problem(self) -> str | None:
+        if not (self.teacher and self.teacher.cache):
+            return None
+        if self.loss.hidden:
+            return "loss.hidden needs a live teacher, as a cache holds no hidden states; remove it or teacher.cache"
+        if self.loss.logits.top_k:
+            return "loss.logits.top_k applies to a live teacher; with a cache, set teacher.cache.k"
+        if self.teacher.cache.mode == "sample" and self.loss.logits.divergence != "forward_kl":
+            return f"loss.logits.divergence={self.loss.logits.divergence} cannot come from samples; use mode top_k"
+        return None
+
+    def _task_problem(self) -> str | None:
+        logits = self.loss.logits
+        if self.task == "language_model":
+            return "num_labels needs task: single_label, multi_label or regression" if self.num_labels else None
+        unusable = {
+            "teacher.cache": self.teacher and self.teacher.cache,
+            "loss.logits.top_k": logits.top_k,
+            "loss.lm.dft": self.loss.lm.dft,
+            "loss.logits.divergence": logits.divergence != "forward_kl" and self.task != "single_label",
+            "loss.logits.temperature": logits.temperature != 1 and self.task == "regression",
+            "data.isolate_documents: false": not self.data.isolate_documents,
+        }
+        return next((f"{key} does not apply to task {self.task}; remove it" for key, on in unusable.items() if on), None)

@@ -1,0 +1,51 @@
+"""This rank's micro-batches."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence as Listing
+
+from megatron.core import parallel_state
+
+from nemo_distill.data.batches import Batcher, MicroBatch, PerTarget
+from nemo_distill.data.sequences import Sequence
+from nemo_distill.plan.job import Job
+
+
+class Feed:
+    def __init__(self, job: Job, split: str, lookup: Callable[[Sequence], PerTarget] | None = None) -> None:
+        self._job, self._train = job, job.recipe.train
+        self.batch_size = self._train.global_batch_size
+        self._lookup = functools.partial(job.cache.read, split) if job.cache else lookup
+        self._split = split
+
+    @functools.cached_property
+    def batcher(self) -> Batcher:
+        job, split = self._job, getattr(self._job.corpus, self._split)
+        return Batcher(
+            micro_batch_size=self._train.micro_batch_size,
+            data_rank=parallel_state.get_data_parallel_rank(),
+            data_ranks=job.layout.data,
+            length_multiple=job.layout.length_multiple,
+            isolate_documents=job.recipe.data.isolate_documents,
+            channels=job.channels,
+            average=job.recipe.loss.average if self._split == "train" and job.learns else "token",
+            with_row_logprobs=job.targets_from == "rows" and split.rows_with("logprobs_indices") == split.rows_with("tokens"),
+        )
+
+    def forward_batches(self, sequences: Listing[Sequence | None]) -> list[MicroBatch]:
+        """As few micro-batches as hold the sequences and suit the schedule."""
+        layout = self._job.layout
+        multiple = layout.pipeline if layout.virtual_pipeline else 1
+        count = -(-len(sequences) // (self._train.micro_batch_size * layout.data * multiple)) * multiple
+        return self.batcher.micro_batches(list(sequences), count, self._lookup)
+
+    def step_sequences(self, step: int) -> list[Sequence]:
+        """The global batch of a step, counted from 1. A run of `epochs` ends with a short one."""
+        corpus, end = self._job.corpus, step * self.batch_size
+        last = min(end, corpus.sequences_in(self._train.epochs)) if self._train.epochs else end
+        return corpus.in_training_order(self._job.recipe.seed, end - self.batch_size, last)
+
+    def training_steps(self, steps: range) -> Iterator[list[MicroBatch]]:
+        for step in steps:
+            sequences = self.step_sequences(step)
+            self.tokens_in_step = sum(sequence.length for sequence in sequences)
+            yield self.forward_batches(sequences)

@@ -1,0 +1,55 @@
+"""Greedy continuations, through the same forward pass as training, so they work in every layout."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+
+from nemo_distill.data.batches import Batcher
+from nemo_distill.data.rows import NO_TARGET
+from nemo_distill.data.sequences import Segment
+from nemo_distill.launch import channel
+from nemo_distill.losses.shards import Shard
+from nemo_distill.models.distiller import Outputs
+from nemo_distill.models.stream import Stream
+from nemo_distill.training.assembly import Rank
+
+
+def _next_tokens(rank: Rank, batcher: Batcher, texts: list[list[int]]) -> Any:
+    """[2, texts]: the student's and the teacher's likeliest token after each text."""
+    job = rank.job
+    chosen = torch.zeros(2, len(texts), dtype=torch.long, device=rank.strategy.root_device)
+
+    def choose(stream: Stream, outputs: Outputs) -> None:
+        for row, final in enumerate(filter(None, (outputs.student, outputs.teacher))):
+            shard = Shard.of(len(final.weight_vh), job.vocab_size, parallel_state.get_tensor_model_parallel_group())
+            chosen[row, stream.target_numbers] = shard.top(shard.logits(final.hidden_nh, final.weight_vh), 1)[1][:, 0]
+
+    segments = [Segment(np.array(text), np.array([NO_TARGET] * (len(text) - 1) + [0])) for text in texts]
+    spans = list(map(len, texts))
+    batch = batcher.stream(segments, spans, batcher.stream_length(sum(spans)), {})
+    rank.forward([batch] * (job.layout.pipeline if job.layout.virtual_pipeline else 1), choose)
+    torch.distributed.all_reduce(chosen, torch.distributed.ReduceOp.MAX)
+    return chosen.tolist()
+
+
+def continuations(rank: Rank, batcher: Batcher, prompts: list[list[int]], length: int, ends: set[int]) -> dict[str, list[list[int]]]:
+    """The new tokens of each model after each prompt."""
+    owners = ["student", "teacher"][: 1 + bool(rank.job.teacher)]
+    new: dict[str, list[list[int]]] = {owner: [[] for _ in prompts] for owner in owners}
+    for count in range(length):
+        channel.report(channel.Progress("Writing continuations", count, length))
+        going = {
+            (row, number): (*prompts[number], *tokens)
+            for row, owner in enumerate(owners)
+            for number, tokens in enumerate(new[owner])
+            if not ends.intersection(tokens[-1:])
+        }
+        if not going:
+            break
+        texts = list(dict.fromkeys(going.values()))
+        chosen = _next_tokens(rank, batcher, [list(text) for text in texts])
+        for (row, number), text in going.items():
+            new[owners[row]][number].append(chosen[row][texts.index(text)])
+    return new

@@ -1,0 +1,93 @@
+"""Measures what matters in a model, by its activations on the training data, in whatever layout it runs.
+
+Shapes: t tokens on this rank, h the hidden size.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from torch import Tensor
+
+from nemo_distill.launch import channel
+from nemo_distill.models.selection import Importance
+from nemo_distill.plan.job import Job
+from nemo_distill.portable.norms import normalised
+from nemo_distill.training.assembly import Rank
+from nemo_distill.training.feed import Feed
+
+
+class _Sums:
+    """Each rank adds what it sees to tables of the whole model; one all-reduce then completes them."""
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        shape, self._layout = job.student.shape, job.layout
+        self._head_size, self._tensor_rank = shape.head_size, parallel_state.get_tensor_model_parallel_rank()
+        norms = (2 * shape.num_layers + 1, shape.hidden_size)
+        sizes = {"layers": (shape.num_layers,), "normed": norms, "energy": norms}
+        sizes |= {"neurons": (shape.num_layers, shape.ffn_hidden_size), "heads": (shape.num_layers, shape.num_attention_heads)}
+        self.tables = {name: torch.zeros(size, dtype=torch.float64, device=device) for name, size in sizes.items()}
+
+    def watch(self, gpt: Any) -> None:
+        gpt.register_forward_pre_hook(self._note_padding, with_kwargs=True)
+        for layer in gpt.decoder.layers:
+            number, attention = layer.layer_number - 1, layer.self_attention
+            layer.register_forward_hook(functools.partial(self._turn, number), with_kwargs=True)
+            attention.linear_qkv.register_forward_pre_hook(functools.partial(self._norm, 2 * number, gpt.config))
+            attention.linear_proj.register_forward_pre_hook(functools.partial(self._heads, number))
+            if not gpt.config.num_moe_experts:
+                layer.mlp.linear_fc1.register_forward_pre_hook(functools.partial(self._norm, 2 * number + 1, gpt.config))
+                layer.mlp.linear_fc2.register_forward_pre_hook(functools.partial(self._neurons, number))
+        if gpt.post_process:
+            gpt.decoder.final_layernorm.register_forward_pre_hook(functools.partial(self._norm, -1, gpt.config))
+
+    def _note_padding(self, _module: Any, _arguments: Any, options: dict[str, Any]) -> None:
+        self._is_token = options["stream"].is_token
+
+    def _residual(self, states: Tensor) -> Tensor:
+        """The real tokens of a [t, 1, h] tensor that this rank answers for."""
+        if self._layout.sequence:
+            return states[self._is_token.chunk(self._layout.tensor)[self._tensor_rank], 0].float()
+        return states[self._is_token & (self._tensor_rank == 0), 0].float()
+
+    def _own(self, name: str, layer: int) -> Tensor:
+        return self.tables[name][layer].chunk(self._layout.tensor)[self._tensor_rank]
+
+    def _turn(self, layer: int, _module: Any, _arguments: Any, options: dict[str, Any], output: Any) -> None:
+        self.tables["layers"][layer] += (1 - F.cosine_similarity(self._residual(options["hidden_states"]), self._residual(output[0]))).sum()
+
+    def _norm(self, number: int, config: Any, module: Any, arguments: Any) -> None:
+        given = self._residual(arguments[0])
+        gain = module.weight if number == -1 else module.layer_norm_weight
+        self.tables["normed"][number] += normalised(given, gain.float(), None, config).square().sum(0)
+        self.tables["energy"][number] += F.normalize(given, dim=1).square().sum(0)
+
+    def _neurons(self, layer: int, module: Any, arguments: Any) -> None:
+        """The squared length of what each neuron writes to the residual stream."""
+        self._own("neurons", layer).add_(arguments[0][self._is_token, 0].float().square().sum(0) * module.weight.float().square().sum(0))
+
+    def _heads(self, layer: int, module: Any, arguments: Any) -> None:
+        """The squared length of what each head writes to the residual stream."""
+        heads = arguments[0][self._is_token, 0].float().unflatten(1, (-1, self._head_size))
+        weight = module.weight.float().unflatten(1, (-1, self._head_size))
+        overlaps = torch.einsum("tad,tae->ade", heads, heads) * torch.einsum("had,hae->ade", weight, weight)
+        self._own("heads", layer).add_(overlaps.sum((1, 2)))
+
+
+def measure_importance(job: Job, sequences: int) -> Importance:
+    """`job.student` is the model to be cut. The sample does not depend on the recipe's seed, so a sweep shares it."""
+    rank, feed = Rank(job).start_without_optimizer(), Feed(job, "train")
+    sums = _Sums(job, rank.strategy.root_device)
+    for chunk in rank.strategy.chunks:
+        sums.watch(chunk)
+    sequences = min(sequences, len(job.corpus.train))
+    for start in range(0, sequences, feed.batch_size):
+        channel.report(channel.Progress("Measuring what to keep", start, sequences))
+        sample = job.corpus.in_training_order(0, start, min(start + feed.batch_size, sequences))
+        rank.forward(feed.forward_batches(sample), lambda stream, outputs: None)
+    for table in sums.tables.values():
+        torch.distributed.all_reduce(table)
+    found = {name: table.cpu().numpy() for name, table in sums.tables.items()}
+    return Importance(found["layers"], (found["normed"] ** 0.5).sum(0), found["neurons"], found["heads"], found["energy"])

@@ -1,0 +1,81 @@
+"""Megatron's distributed AdamW, its schedule, and the adapters' L1 term."""
+
+import math
+from typing import Any
+
+import nemo.lightning as nl
+import torch
+from megatron.core import parallel_state
+from megatron.core.optimizer import OptimizerConfig
+from torch import Tensor, nn
+
+from nemo_distill.recipe.schema import Optim, Recipe
+
+
+def learning_rate(optim: Optim, step: int, steps: int) -> float:
+    """The rate of update `step`, counted from 1: `lr` at the end of the warm-up, and `min_lr` at the last step."""
+    warmup, lowest = optim.warmup_steps or 0, optim.min_lr or 0.0
+    if step <= warmup:
+        return optim.lr * step / warmup
+    peak = max(warmup, 1)
+    done = (step - peak) / max(steps - peak, 1)
+    left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[optim.schedule]
+    return lowest + (optim.lr - lowest) * left
+
+
+def parts_of(optimizer: Any) -> list[Any]:
+    """Megatron's optimizers behind NeMo's: one for the dense parameters, and one for experts."""
+    inner = optimizer.mcore_optimizer
+    return [part for part in getattr(inner, "chained_optimizers", [inner]) if not part.is_stub_optimizer]
+
+
+class Optimizer(nl.MegatronOptimizerModule):
+    def __init__(self, recipe: Recipe) -> None:
+        optim = recipe.optim
+        config = OptimizerConfig(
+            lr=optim.lr,
+            weight_decay=optim.weight_decay,
+            adam_beta1=optim.betas[0],
+            adam_beta2=optim.betas[1],
+            clip_grad=optim.clip_grad,
+            use_distributed_optimizer=True,
+        )
+        super().__init__(config, no_weight_decay_cond=self._never_decays)
+        self._decay_embeddings = optim.decay_embeddings
+        self._l1 = recipe.student.lora.l1 if recipe.student.lora else 0.0
+        self.l1_norm: float | None = None
+        """Of all adapters, before the last update."""
+
+    def _never_decays(self, name: str, parameter: nn.Parameter) -> bool:
+        # Under pipeline parallelism the last stage's copy of a tied embedding is called `output_layer.weight`.
+        is_embedding = ".embedding." in f".{name}" or getattr(parameter, "shared_embedding", False)
+        return parameter.dim() == 1 or (is_embedding and not self._decay_embeddings)
+
+    def optimizers(self, model: Any) -> list[Any]:
+        made: list[Any] = super().optimizers(model)
+        for part in parts_of(made[0]):
+            if isinstance(part.optimizer, torch.optim.AdamW):
+                for group in part.optimizer.param_groups:
+                    group["fused"] = True
+        return made
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        """NeMo's would log the rate through Lightning."""
+
+    def set_learning_rate(self, rate: float) -> None:
+        for part in parts_of(self._optimizers[0]):
+            for group in part.optimizer.param_groups:
+                group["lr"] = rate
+
+    @torch.no_grad()
+    def finalize_model_grads(self, chunks: list[Any], *arguments: Any, **options: Any) -> None:
+        super().finalize_model_grads(chunks, *arguments, **options)
+        if not self._l1:
+            return
+        # The term depends on no token, and its weights lie on every stage: so it joins the finished gradient.
+        adapters: list[Tensor] = [weight for chunk in chunks for name, weight in chunk.named_parameters() if ".adapter." in name]
+        for weight in adapters:
+            weight.main_grad.add_(weight.sign(), alpha=self._l1)  # type: ignore[attr-defined]
+        norm = torch.stack([weight.abs().sum(dtype=torch.float32) for weight in adapters]).sum()
+        torch.distributed.all_reduce(norm, group=parallel_state.get_model_parallel_group())
+        self.l1_norm = norm.item()
