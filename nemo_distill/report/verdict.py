@@ -1,0 +1,123 @@
+"""Whether it worked: a run's headline figures, as text for the terminal and the page."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+from nemo_distill.runs.folder import Record
+from nemo_distill.runs.metrics import Row
+
+_SPARSE_SOURCES = {"top_k": "top-k targets", "sample": "sampled targets", "rows": "the rows' log-probabilities"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Figure:
+    """One line of the verdict. A cell that does not apply is empty."""
+
+    label: str
+    before: str
+    after: str
+    teacher: str
+
+
+def number(value: float) -> str:
+    """About four significant digits."""
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:#.4g}".removesuffix(".") if value else "0"
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}" if math.isfinite(share) else str(share)
+
+
+def count(value: int) -> str:
+    unit, size = next((pair for pair in (("B", 1e9), ("M", 1e6), ("K", 1e3)) if value >= 0.99995 * pair[1]), ("", 1))
+    return f"{value / size:.4g}{unit}"
+
+
+def perplexity(cross_entropy: float) -> float:
+    try:
+        return math.exp(cross_entropy)
+    except OverflowError:
+        return math.inf
+
+
+def sparse_note(source: str | None) -> str:
+    """What follows the name of a figure whose row has `kl_from` or `logits_from`."""
+    return f" (from {_SPARSE_SOURCES.get(source, source)})" if source else ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Measure:
+    """A figure of the validation rows, and how it is shown."""
+
+    label: str
+    key: str
+    teacher_key: str = ""
+    is_share: bool = False
+    convert: Callable[[float], float] = float
+
+    def text(self, row: Row, key: str) -> str:
+        return (percent if self.is_share else number)(self.convert(row[key])) if key in row else ""
+
+    def note(self, row: Row) -> str:
+        return sparse_note(row.get("kl_from")) if self.key == "kl" else ""
+
+
+def measures(record: Record, row: Row) -> list[Measure]:
+    """Those that a validation row holds and that mean something for its task."""
+    known = [Measure("KL to the teacher", "kl"), Measure("Squared error to the teacher", "mse_to_teacher")]
+    if record.student.num_labels:
+        known += [
+            Measure("Accuracy", "accuracy", "teacher_accuracy", is_share=True),
+            Measure("Cross-entropy", "student_ce", "teacher_ce"),
+            Measure("Squared error", "mse", "teacher_mse"),
+        ]
+    else:
+        known.append(Measure("Perplexity", "student_ce", "teacher_ce", convert=perplexity))
+    if "mse_to_teacher" not in row:  # In regression, agreement is no more than having the same sign.
+        known.append(Measure("Top-1 agreement", "top1_agreement", is_share=True))
+    return [measure for measure in known if measure.key in row]
+
+
+def _size(record: Record) -> list[Figure]:
+    student = record.student.parameters
+    if not record.teacher:
+        return [Figure("Parameters", "", count(student), "")]
+    teacher = record.teacher.parameters
+    return [
+        Figure("Parameters", "", count(student), count(teacher)),
+        Figure("Size against the teacher", "", percent(student / teacher), ""),
+    ]
+
+
+def _gap_closed(before: Row, after: Row) -> list[Figure]:
+    """The share of the way from the starting student to the teacher, in the first figure in which it was behind."""
+    for name, key, goal in (
+        ("cross-entropy", "student_ce", after.get("teacher_ce")),
+        ("squared error", "mse", after.get("teacher_mse")),
+        ("KL" + sparse_note(after.get("kl_from")), "kl", 0.0),
+        ("squared error to the teacher", "mse_to_teacher", 0.0),
+    ):
+        if goal is None or key not in before or key not in after:
+            continue
+        gap = before[key] - goal
+        if 1e-6 < gap < math.inf and math.isfinite(after[key]):  # A smaller gap is rounding error.
+            return [Figure(f"Gap closed in {name}", "", percent((before[key] - after[key]) / gap), "")]
+    return []
+
+
+def verdict(record: Record, validation_rows: list[Row]) -> list[Figure]:
+    """`before` is the row of step 0, and `after` the last row if that is another. A row without a step is `after`."""
+    before = next((row for row in validation_rows if row.get("step") == 0), {})
+    last = validation_rows[-1] if validation_rows else {}
+    after = {} if last is before else last
+    figures = [
+        Figure(
+            measure.label + measure.note(last),
+            measure.text(before, measure.key),
+            measure.text(after, measure.key),
+            measure.text(last, measure.teacher_key),
+        )
+        for measure in measures(record, last)
+    ]
+    return _size(record) + figures + _gap_closed(before, after)
