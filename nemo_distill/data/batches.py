@@ -41,7 +41,9 @@ def _averaging_weights(sequences: list[Sequence], average: str) -> dict[Hashable
 
 def _stacked(arrays: list[Array], filler: float) -> Array:
     width = max(array.shape[1] for array in arrays)
-    return np.concatenate([np.pad(item, ((0, 0), (0, width - item.shape[1])), constant_values=filler) for item in arrays])
+    return np.concatenate(
+        [np.pad(item, ((0, 0), (0, width - item.shape[1])), constant_values=filler) for item in arrays]
+    )
 
 
 @dataclasses.dataclass
@@ -71,7 +73,9 @@ class Batcher:
         length = self.stream_length(max(sum(sequence.length for sequence in group) for group in groups))
         present = [sequence for group in groups for sequence in group]
         weights = {} if self.average == "token" else _averaging_weights(present, self.average)
-        return [self._micro_batch(group, length, weights, lookup) for group in groups[self.data_rank :: self.data_ranks]]
+        return [
+            self._micro_batch(group, length, weights, lookup) for group in groups[self.data_rank :: self.data_ranks]
+        ]
 
     def stream_length(self, tokens: int) -> int:
         step = int(np.lcm(_LENGTH_STEP if tokens > _LENGTH_STEP else 8, self.length_multiple))
@@ -91,7 +95,9 @@ class Batcher:
             batch.per_target |= {name: np.concatenate([item[name] for item in found]) for name in found[0]}
         return batch
 
-    def stream(self, segments: list[Segment], spans: list[int], length: int, weights: dict[Hashable, float]) -> MicroBatch:
+    def stream(
+        self, segments: list[Segment], spans: list[int], length: int, weights: dict[Hashable, float]
+    ) -> MicroBatch:
         tokens, labels = np.zeros(length, np.int64), np.full(length, NO_TARGET, np.int64)
         scale, channels = np.ones(length, np.float32), np.zeros(length, np.int64)
         used = 0

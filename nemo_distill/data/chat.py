@@ -38,7 +38,10 @@ def _tool_call(given: Any) -> Message:
     function = given.get("function", given) if isinstance(given, dict) else None
     if not isinstance(function, dict) or "name" not in function:
         raise ValueError('a tool call must be like {"function": {"name": ..., "arguments": ...}}')
-    call = {"type": "function", "function": {"name": function["name"], "arguments": from_json(function.get("arguments")) or {}}}
+    call = {
+        "type": "function",
+        "function": {"name": function["name"], "arguments": from_json(function.get("arguments")) or {}},
+    }
     return call | ({"id": given["id"]} if given.get("id") else {})
 
 
@@ -96,7 +99,9 @@ class ChatTemplate:
             apply = self._tokenizer.pretrained.apply_chat_template
             return str(apply(messages, tools=tools, tokenize=False, add_generation_prompt=prompt))
         except Exception as error:
-            raise ValueError(f"the chat template fails on this row ({error}); mend it, or set data.chat_template") from None
+            raise ValueError(
+                f"the chat template fails on this row ({error}); mend it, or set data.chat_template"
+            ) from None
 
     def text_and_answers(self, messages: list[Message], tools: Any, last: int) -> tuple[str, list[Span]]:
         """The rendered conversation, and where the assistant's turns among its `last` turns are."""
@@ -127,5 +132,7 @@ class ChatTemplate:
             start = min(start, len(prompt)) if text.startswith(prompt) else start
         for call in messages[index].get("tool_calls", []):
             if str(call["function"]["name"]) not in text[start:end]:
-                raise ValueError("the chat template drops this row's tool calls; set data.chat_template to one that writes them")
+                raise ValueError(
+                    "the chat template drops this row's tool calls; set data.chat_template to one that writes them"
+                )
         return start, end

@@ -1,8 +1,10 @@
 """A recipe's data, prepared: the training and validation splits, and the order of training."""
 
+import collections
 import dataclasses
 import math
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 
@@ -33,6 +35,12 @@ class Split:
     def key(self) -> str:
         """Equal for splits that hold the same sequences."""
         return digest([source.folder.name for source in self.sources])
+
+    @property
+    def filled(self) -> float:
+        """The share of the sequences' room that holds tokens."""
+        room = sum(len(source) * source.seq_length for source in self.sources)
+        return min(1.0, self.statistics["tokens"] / max(room, 1))
 
     def rows_with(self, column: str) -> int:
         """How many rows of the split's sources have a column."""
@@ -74,12 +82,18 @@ class Corpus:
 _Opened = list[tuple[Source, store.Rows]]
 
 
+def megatron_pairs(source: Source, maker: RowMaker) -> list[Path]:
+    """The prefixes of a source's Megatron files, if it has any and the task can use them."""
+    prefixes = megatron_prefixes(source)
+    if prefixes and maker.num_labels:
+        raise BadInput(f"{source.path}: Megatron files hold no labels, which task {maker.task} needs")
+    return prefixes
+
+
 def _opened(sources: list[Source], split: str, maker: RowMaker, report: store.Report) -> _Opened:
     opened: _Opened = []
     for source in sources:
-        if prefixes := megatron_prefixes(source):
-            if maker.num_labels:
-                raise BadInput(f"{source.path}: Megatron files hold no labels, which task {maker.task} needs")
+        if prefixes := megatron_pairs(source, maker):
             opened += [(source, indexed.verified(prefix, maker.tokenizer.size)) for prefix in prefixes]
         else:
             opened.append((source, store.tokenised(source, split, maker, report)))
@@ -99,18 +113,25 @@ def _split(name: str, sources: list[PackedRows], own_files: bool, data: Data) ->
     return Split(sources, statistics)
 
 
-def _shares(opened: _Opened, packings: list[PackedRows]) -> list[Fraction]:
-    """Shares of sequences that give each source its share of the tokens."""
-    if not any(source.weight for source, _ in opened):
-        return [Fraction(len(packing)) for packing in packings]
+def sequence_shares(sizes: list[tuple[Source, int, int]]) -> list[Fraction]:
+    """Shares of sequences that give each source its share of the tokens, from (source, tokens, sequences).
+
+    A source may come several times, as one of several Megatron pairs does.
+    """
+    if not any(source.weight for source, _, _ in sizes):
+        return [Fraction(sequences) for _, _, sequences in sizes]
     # Sources without a weight divide, by their size, what the others leave of 1.
-    weights = {id(source): Fraction(str(source.weight)) for source, _ in opened if source.weight}
-    groups = [id(source) if source.weight else 0 for source, _ in opened]
+    weights = {id(source): Fraction(str(source.weight)) for source, _, _ in sizes if source.weight}
     weights[0] = 1 - sum(weights.values(), Fraction())
-    tokens = dict.fromkeys(groups, 0)
-    for group, packing in zip(groups, packings, strict=True):
-        tokens[group] += packing.counts["tokens"]
-    return [weights[group] * len(packing) / tokens[group] for group, packing in zip(groups, packings, strict=True)]
+    groups = [id(source) if source.weight else 0 for source, _, _ in sizes]
+    tokens: collections.Counter[int] = collections.Counter()
+    for group, (_, count, _) in zip(groups, sizes, strict=True):
+        tokens[group] += count
+    return [weights[group] * sequences / tokens[group] for group, (_, _, sequences) in zip(groups, sizes, strict=True)]
+
+
+def training_rules(data: Data) -> Rules:
+    return Rules(data.seq_length, data.pack, data.overlong, data.pack, cross_documents=data.pack and not data.mask_eod)
 
 
 def _validation(data: Data, opened: _Opened, rules: Rules) -> tuple[Split, list[Array]]:
@@ -133,8 +154,11 @@ def _validation(data: Data, opened: _Opened, rules: Rules) -> tuple[Split, list[
 
 
 def prepare_corpus(data: Data, maker: RowMaker, report: store.Report, validation_only: bool = False) -> Corpus:
-    rules = Rules(data.seq_length, data.pack, data.overlong, data.pack, cross_documents=data.pack and not data.mask_eod)
-    opened = [] if validation_only and data.validation else _opened(data.train, "train", maker, report)
+    rules = training_rules(data)
+    train_sources = [] if validation_only and data.validation else data.train
+    for source in (*train_sources, *(data.validation or [])):
+        megatron_prefixes(source)  # A wrong path is refused before anything is tokenised.
+    opened = _opened(train_sources, "train", maker, report)
     # In validation a row is cut at the same places, and has the same targets, packed or not.
     validation, taken = _validation(
         data,
@@ -142,7 +166,9 @@ def prepare_corpus(data: Data, maker: RowMaker, report: store.Report, validation
         dataclasses.replace(rules, flow=False, cross_documents=False),
     )
     packings = [
-        PackedRows(source.path, rows, packed(rows, rules, without=None if data.validation else taken[index]), source.channel)
+        PackedRows(
+            source.path, rows, packed(rows, rules, without=None if data.validation else taken[index]), source.channel
+        )
         for index, (source, rows) in enumerate(opened)
     ]
     train = _split("train", packings, True, data)
@@ -151,4 +177,5 @@ def prepare_corpus(data: Data, maker: RowMaker, report: store.Report, validation
             "data.train has too few rows to hold one out for validation; set data.validation, or split the text into "
             "more documents"
         )
-    return Corpus(train, validation, _shares(opened, packings))
+    sizes = [(source, made.counts["tokens"], len(made)) for (source, _), made in zip(opened, packings, strict=True)]
+    return Corpus(train, validation, sequence_shares(sizes))

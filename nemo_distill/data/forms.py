@@ -48,6 +48,15 @@ def _form(record: Record) -> str:
     )
 
 
+def require_forms(records: Iterable[tuple[int, Record]], origin: str) -> None:
+    """Read all records, and refuse the first that has none of the forms."""
+    for line, record in records:
+        try:
+            _form(record)
+        except ValueError as error:
+            raise BadInput(f"{origin}:{line}: {error}") from None
+
+
 class RowMaker:
     def __init__(self, tokenizer: Tokenizer, task: str = "language_model", num_labels: int | None = None) -> None:
         self.tokenizer, self.task, self.num_labels = tokenizer, task, num_labels
@@ -102,7 +111,9 @@ class RowMaker:
             if isinstance(prompt, str) and isinstance(answer, str) and not self.tokenizer.has_template:
                 return _Wording([preface + (f"{system}\n\n" if system else "") + prompt, answer])
             asked = chat.as_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
-            answered = chat.as_messages([{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer)
+            answered = chat.as_messages(
+                [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
+            )
             messages, last = asked + answered, len(answered)
         if not messages:
             return _Wording([""], answers=[])

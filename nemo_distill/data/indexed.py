@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from nemo_distill.data.rows import COLUMNS, Array, Kind, token_ids
+from nemo_distill.data.sources import stamp_of
 from nemo_distill.data.store import ROW, map_array
 from nemo_distill.errors import BadInput
-from nemo_distill.storage import built_once, digest, digest_files, home
+from nemo_distill.storage import digest, digest_files, home, write_file
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type of the ids, sequences, document boundaries
 _ID_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -39,7 +40,9 @@ class IndexedRows:
             if self._pointers[-1] // self._tokens.itemsize + lengths[-1] != len(self._tokens):
                 raise ValueError("their sizes differ")
         except (struct.error, ValueError, KeyError) as error:
-            raise BadInput(f"{index} and {data.name} are not a whole Megatron dataset ({error}); copy them again") from None
+            raise BadInput(
+                f"{index} and {data.name} are not a whole Megatron dataset ({error}); copy them again"
+            ) from None
         if boundaries < 2 or self._documents[-1] != sequences:  # Written without documents: a sequence is one.
             self._documents = np.arange(sequences + 1)
         self.channels: list[str] = []
@@ -79,9 +82,19 @@ class IndexedRows:
                 raise BadInput(f"{self.files[0]}: {error}") from None
 
 
+def _note(rows: IndexedRows, vocab_size: int) -> Path:
+    return home() / "data" / "notes" / digest(stamp_of(rows.files), vocab_size)
+
+
+def is_verified(rows: IndexedRows, vocab_size: int) -> bool:
+    return _note(rows, vocab_size).exists()
+
+
 def verified(prefix: Path, vocab_size: int) -> IndexedRows:
     """The pair's rows. Its ids are checked the first time that it is used with a vocabulary."""
     rows = IndexedRows(prefix)
-    rows.key = digest_files(rows.files)
-    built_once(home() / "data" / digest("ids", rows.key, vocab_size), lambda _: rows.require_ids_below(vocab_size))
+    if not is_verified(rows, vocab_size):
+        rows.require_ids_below(vocab_size)
+        write_file(_note(rows, vocab_size), digest_files(rows.files))
+    rows.key = _note(rows, vocab_size).read_text()
     return rows

@@ -19,7 +19,7 @@ from nemo_distill.data.store import Rows
 from nemo_distill.errors import BadInput
 from nemo_distill.storage import built_once, digest, home, write_json
 
-FORMAT = 1
+FORMAT = 2
 # `follower` is the row whose first token this piece's last position predicts, or -1.
 PIECE = np.dtype([("row", "<i8"), ("start", "<i4"), ("length", "<i4"), ("follower", "<i8")])
 _BLOCK = 1 << 15  # rows at a time, which bounds the memory
@@ -36,7 +36,7 @@ class Rules:
     """In flowing text, a document's end predicts the next one's start."""
 
 
-def _fitted(rows: Rows, ids: Array, rules: Rules) -> tuple[Array, Array]:
+def fitted(rows: Rows, ids: Array, rules: Rules) -> tuple[Array, Array]:
     """The rows' descriptions once overlong ones are cut, and which were cut. A skipped row has no targets."""
     table = rows.describe(ids)
     overlong = (table["kind"] == Kind.WHOLE) & (table["length"] > rules.seq_length)
@@ -61,7 +61,7 @@ def sample_rows(rows: Rows, rules: Rules, tokens: int, most: int) -> Array:
     chosen: list[int] = []
     for start in range(0, len(rows), _BLOCK):
         ids = shuffled(np.arange(start, min(start + _BLOCK, len(rows))), len(rows), key=0)
-        table, _ = _fitted(rows, ids, rules)
+        table, _ = fitted(rows, ids, rules)
         usable = table["targets"] > 0
         for row, length in zip(ids[usable].tolist(), table["length"][usable].tolist(), strict=True):
             if len(chosen) >= most or (chosen and length > tokens):
@@ -150,8 +150,13 @@ def _write(folder: Path, rows: Rows, rules: Rules, only: Array | None, without: 
         packer = _Packer(rules, pieces, ends)
         for flowing in (True, False):
             for ids in _blocks(rows, only, without):
-                table, cut = _fitted(rows, ids, rules)
-                if most_tokens and len(ids) == 1 and table["length"][0] > most_tokens and table["kind"][0] != Kind.WHOLE:
+                table, cut = fitted(rows, ids, rules)
+                if (
+                    most_tokens
+                    and len(ids) == 1
+                    and table["length"][0] > most_tokens
+                    and table["kind"][0] != Kind.WHOLE
+                ):
                     table["length"], table["targets"], cut[0] = most_tokens, most_tokens - 1, True
                 here = ((table["kind"] == Kind.TEXT) & rules.flow) == flowing
                 kept = here & (table["targets"] > 0)
@@ -166,7 +171,8 @@ def _write(folder: Path, rows: Rows, rules: Rules, only: Array | None, without: 
                     (packer.flow if flowing else packer.place)(ids[kept], table["length"][kept].astype(np.int64))
             if flowing:
                 packer.end_flow()
-    write_json(folder / "packing.json", {"format": FORMAT, "counts": packer.counts, "most_tokens": most_tokens})
+    record = {"format": FORMAT, "seq_length": rules.seq_length, "most_tokens": most_tokens, "counts": packer.counts}
+    write_json(folder / "packing.json", record)
 
 
 def packed(

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from nemo_distill.data.packing import FORMAT, PIECE
 from nemo_distill.data.rows import NO_TARGET, Array, Kind
 from nemo_distill.data.store import Rows, map_array
 from nemo_distill.storage import read_versioned
+
+_WINDOW = 1 << 16
 
 
 @dataclasses.dataclass
@@ -40,6 +43,7 @@ class PackedRows:
         self.name, self.rows, self.folder, self.channel = name, rows, folder, channel
         record = read_versioned(folder / "packing.json", FORMAT)
         self.counts: collections.Counter[str] = collections.Counter(record["counts"])
+        self.seq_length: int = record["seq_length"]
         self._lone_row_limit: int | None = record["most_tokens"] if self.counts["rows"] == 1 else None
         self._pieces = map_array(folder / "pieces.bin", PIECE)
         self._ends = map_array(folder / "ends.bin", "<i8")
@@ -52,6 +56,19 @@ class PackedRows:
 
     def pieces(self, index: int) -> Array:
         return self._pieces[self._ends[index - 1] if index else 0 : self._ends[index]]
+
+    def rows_in_order(self) -> Iterator[tuple[int, int]]:
+        """Each row that was packed and its length as packed, in the order of the source."""
+        for start in range(0, len(self.rows), _WINDOW):
+            lengths = np.zeros(_WINDOW, np.int64)
+            for at in range(0, len(self._pieces), _WINDOW):
+                pieces = self._pieces[at : at + _WINDOW]
+                pieces = pieces[pieces["row"] // _WINDOW == start // _WINDOW]
+                np.maximum.at(lengths, pieces["row"] - start, pieces["start"] + pieces["length"])
+            yield from ((start + int(row), int(lengths[row])) for row in np.flatnonzero(lengths))
+
+    def segment(self, row: int, start: int, length: int) -> Segment:
+        return self._segment(row, start, length, -1, self.rows.describe(np.array([row]))[0])
 
     def segments(self, index: int, with_context: bool) -> list[Segment]:
         pieces = self.pieces(index)

@@ -1,13 +1,16 @@
 """What a source's path stands for: its files, their fingerprint, and their records."""
 
+import collections
 import dataclasses
 import functools
 import glob
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from nemo_distill.data import tables, text_files
+from nemo_distill.data.forms import Record
 from nemo_distill.data.text_files import Records
 from nemo_distill.errors import BadInput, listing
 from nemo_distill.hub import split_revision
@@ -17,6 +20,14 @@ from nemo_distill.storage import digest, digest_files
 
 _EXTENSIONS = (".jsonl", ".ndjson", ".json", ".txt", ".text", ".csv", ".tsv", ".parquet")
 _COMPRESSED = (".gz", ".zst", ".zstd")
+_USUAL_COMPRESSION = 3
+# Naming a column for one form in `fields` chooses that form.
+_FORMS = (
+    {"text"},
+    {"messages", "conversations"},
+    {"prompt", "completion", "instruction", "input", "output"},
+    {"input_ids"},
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +37,22 @@ class Part:
     name: str
     read: Callable[[], Records]
     fingerprint: Callable[[], str]
-    size: int = 0
+    """A name for the content, for which all of it may have to be read."""
+    stamp: str
+    """A name that is known at once, and changes when the content may have."""
+    size: int | None = None
+    """Roughly, the bytes of text. Unknown for a dataset on the hub."""
+    share: Callable[[int, list[Any]], float] | None = None
+    """How much of the part its first records take, given the line of the next one and those records."""
+
+
+def stamp_of(files: Iterable[Path]) -> str:
+    stats = {str(file.resolve()): file.stat() for file in files}
+    return digest({name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()})
+
+
+def _share_of_rows(count: Callable[[Path], int], path: Path, _line: int, records: list[Any]) -> float:
+    return len(records) / count(path)
 
 
 def _extension(path: Path) -> str:
@@ -68,6 +94,7 @@ def _files(location: str) -> list[Path]:
 def _file_part(path: Path, source: Source) -> Part:
     extension = _extension(path)
     read: Callable[[], Records]
+    share = functools.partial(text_files.share_before, path)
     if extension in (".jsonl", ".ndjson", ".json"):
         read = functools.partial(text_files.read_json, path)
     elif extension in (".txt", ".text"):
@@ -76,9 +103,13 @@ def _file_part(path: Path, source: Source) -> Part:
         read = functools.partial(tables.read_delimited, path, source.fields, extension == ".tsv")
     elif extension == ".parquet":
         read = functools.partial(tables.read_parquet, path)
+        share = functools.partial(_share_of_rows, tables.parquet_rows, path)
     else:
         raise BadInput(f"{path}: the extension does not say what it holds; use one of {listing(_EXTENSIONS, 9)}")
-    return Part(str(path), read, lambda: digest(extension, digest_files([path])), path.stat().st_size)
+    if not os.access(path, os.R_OK):
+        raise BadInput(f"{path} cannot be read; check its permissions, or the link's target")
+    size = path.stat().st_size * (_USUAL_COMPRESSION if path.suffix.lower() in (*_COMPRESSED, ".parquet") else 1)
+    return Part(str(path), read, lambda: digest(extension, digest_files([path])), stamp_of([path]), size, share)
 
 
 def _python_manual() -> Records:
@@ -89,37 +120,54 @@ def _python_manual() -> Records:
 
 
 def parts_of(source: Source, default_split: str, sample: bool = False) -> list[Part]:
+    """For a `sample`, a dataset on the hub is streamed instead of fetched."""
     split = source.split or default_split
     if source.path.startswith(BUILTIN):
         if source.path != f"{BUILTIN}pydoc":
             raise BadInput(f"{source.path} is not a built-in source; use {BUILTIN}pydoc")
-        return [Part(source.path, _python_manual, lambda: digest(list(_python_manual())))]
+        content = digest(manual := list(_python_manual()))
+        size = sum(len(record["text"]) for _, record in manual)
+        return [Part(source.path, _python_manual, lambda: content, content, size, lambda line, _: line / len(manual))]
     if source.path.startswith(HUB):
         read = functools.partial(tables.read_hub_dataset, *split_revision(source.path), source.subset, split, sample)
-        return [Part(source.path, read, lambda: digest(source.path, source.subset, split))]
+        name = digest(source.path, source.subset, split)
+        return [Part(source.path, read, lambda: name, name)]
     if tables.is_saved_dataset(Path(source.path)):
         folder = tables.saved_split(Path(source.path), split)
         files = sorted(folder.glob("data-*.arrow"))
         size = sum(file.stat().st_size for file in files)
-        return [Part(str(folder), lambda: tables.read_saved_dataset(folder), lambda: digest_files(files), size)]
+        share = functools.partial(_share_of_rows, tables.saved_rows, folder)
+        saved = functools.partial(tables.read_saved_dataset, folder)
+        return [Part(str(folder), saved, lambda: digest_files(files), stamp_of(files), size, share)]
     if source.split:
         raise BadInput(f"{source.path} is not a Hugging Face dataset, so it has no `split`; remove that key")
     return [_file_part(path, source) for path in _files(source.path)]
 
 
-def records_of(part: Part, fields: dict[str, str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """A part's records under the names of the row fields. Other columns are left out."""
-    mapped = {field: tables.column_name(column) for field, column in fields.items()}
-    unmapped = ROW_FIELDS - set(mapped) - set(mapped.values())
-    for line, given in part.read():
+def _unmapped(fields: dict[str, str]) -> frozenset[str]:
+    """The row fields that are read from the columns of their own names."""
+    chosen = {field for field, column in fields.items() if column}
+    rivals = {name for form in _FORMS if not form & chosen for name in form} if chosen & set().union(*_FORMS) else set()
+    return ROW_FIELDS - rivals - set(fields) - set(map(tables.column_name, fields.values()))
+
+
+def named(records: Iterable[tuple[int, Any]], origin: str, fields: dict[str, str]) -> Iterator[tuple[int, Record]]:
+    """Records under the names of the row fields. Other columns are left out, and listed as `columns`."""
+    mapped = {field: tables.column_name(column) for field, column in fields.items() if column}
+    unmapped = _unmapped(fields)
+    for line, given in records:
         if isinstance(given, str):
             given = {"text": given}
         if not isinstance(given, dict):
-            raise BadInput(f'{part.name}:{line}: a row must be an object such as {{"text": "..."}}')
+            raise BadInput(f'{origin}:{line}: a row must be an object such as {{"text": "..."}}')
         columns = {tables.column_name(name): value for name, value in given.items()}
+        if len(columns) < len(given):
+            for name, count in collections.Counter(map(tables.column_name, given)).items():
+                if count > 1 and (name in unmapped or name in mapped.values()):
+                    raise BadInput(f"{origin}:{line}: the column {name!r} appears twice; rename one")
         record = {name: value for name, value in columns.items() if name in unmapped}
         for field, column in mapped.items():
             if column not in columns:
-                raise BadInput(f"{part.name}:{line}: `fields` names the column {column!r}; this row has {listing(given)}")
+                raise BadInput(f"{origin}:{line}: `fields` names the column {column!r}; this row has {listing(given)}")
             record[field] = columns[column]
         yield line, record | {"columns": list(given)}

@@ -6,20 +6,23 @@ A store is a folder with `store.json`, `rows.bin` (one `ROW` a row), and for eac
 
 import collections
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any, Protocol
 
 import numpy as np
 import xxhash
 
-from nemo_distill.data.forms import RowMaker
+from nemo_distill.data.forms import RowMaker, require_forms
 from nemo_distill.data.rows import COLUMNS, Array, Row
-from nemo_distill.data.sources import Part, parts_of, records_of
+from nemo_distill.data.sources import Part, named, parts_of
+from nemo_distill.data.text_files import Records
+from nemo_distill.errors import BadInput
 from nemo_distill.recipe.data import Source
-from nemo_distill.storage import built_once, digest, home, read_versioned, write_json
+from nemo_distill.storage import built_once, digest, home, read_versioned, write_file, write_json
 
 FORMAT = 1
+MAX_CHANNELS = 1000
 ROW = np.dtype(
     [
         *[("length", "<i4"), ("targets", "<i4"), ("kind", "u1")],
@@ -115,22 +118,56 @@ class _Writer:
         self._table.write(np.array((length, targets, row.kind, channel, context, part, line), ROW).tobytes())
 
 
-def _write(folder: Path, parts: list[Part], source: Source, maker: RowMaker, report: Report) -> None:
+def write(folder: Path, parts: Iterable[tuple[str, Records]], source: Source, maker: RowMaker, report: Report) -> None:
+    """Fill a folder with the rows of some parts, each given by its name and its records."""
     with contextlib.ExitStack() as files:
         writer = _Writer(folder, files)
-        for number, part in enumerate(parts):
-            for count, (line, row) in enumerate(maker.rows(records_of(part, source.fields), part.name)):
+        for number, (name, records) in enumerate(parts):
+            for count, (line, row) in enumerate(maker.rows(named(records, name, source.fields), name)):
                 writer.add(row, number, line)
+                if len(writer.channels) > MAX_CHANNELS:
+                    raise BadInput(
+                        f"{name}:{line}: a source may have {MAX_CHANNELS:,} channels at most; if the column means "
+                        'something else, leave it out with fields: {channel: ""}'
+                    )
                 if count % 256 == 0:
-                    report(part.name, writer.counts["tokens_in_all"])
+                    report(name, writer.counts["tokens_in_all"])
     record = {"format": FORMAT, "content": writer.content.hexdigest(), "channels": list(writer.channels)}
     write_json(folder / "store.json", record | {"counts": writer.counts})
+
+
+def _build(folder: Path, parts: list[Part], source: Source, maker: RowMaker, report: Report) -> None:
+    # Reading is many times faster than tokenising, so a broken last line is found before that starts.
+    for part in parts:
+        report(part.name, 0)
+        require_forms(named(part.read(), part.name, source.fields), part.name)
+    write(folder, ((part.name, part.read()) for part in parts), source, maker, report)
+
+
+def _key(names: list[str], source: Source, maker: RowMaker) -> str:
+    settings = (source.fields, source.documents, maker.tokenizer.fingerprint, maker.task, maker.num_labels)
+    return digest(FORMAT, names, settings)
+
+
+def _note(parts: list[Part], source: Source, maker: RowMaker) -> Path:
+    """The file that names the store of these very files, so that it is found without reading them."""
+    return home() / "data" / "notes" / _key([part.stamp for part in parts], source, maker)
+
+
+def known(parts: list[Part], source: Source, maker: RowMaker) -> Store | None:
+    """The store that an earlier run made of a source's parts, unless they were touched since."""
+    note = _note(parts, source, maker)
+    if note.exists() and (folder := home() / "data" / note.read_text()).exists():
+        return Store(folder, [part.name for part in parts])
+    return None
 
 
 def tokenised(source: Source, default_split: str, maker: RowMaker, report: Report) -> Store:
     """A source's store, made now unless an earlier run made it."""
     parts = parts_of(source, default_split)
-    settings = (source.fields, source.documents, maker.tokenizer.fingerprint, maker.task, maker.num_labels)
-    folder = home() / "data" / digest(FORMAT, [part.fingerprint() for part in parts], settings)
-    built_once(folder, lambda draft: _write(draft, parts, source, maker, report))
+    if (found := known(parts, source, maker)) is not None:
+        return found
+    folder = home() / "data" / _key([part.fingerprint() for part in parts], source, maker)
+    built_once(folder, lambda draft: _build(draft, parts, source, maker, report))
+    write_file(_note(parts, source, maker), folder.name)
     return Store(folder, [part.name for part in parts])

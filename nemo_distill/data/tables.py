@@ -25,7 +25,9 @@ def column_name(written: object) -> str:
 def _find_header(path: Path, wanted: Collection[str], preferred: str) -> tuple[int, str]:
     """The header's line and the delimiter. A title may stand above the header."""
     for line, text in itertools.islice(read_lines(path), _HEADER_WITHIN):
-        splits = {mark: [column_name(cell) for cell in next(csv.reader([text], delimiter=mark), [])] for mark in preferred}
+        splits = {
+            mark: [column_name(cell) for cell in next(csv.reader([text], delimiter=mark), [])] for mark in preferred
+        }
         if fitting := [mark for mark, cells in splits.items() if any(cell in wanted for cell in cells)]:
             return line, max(fitting, key=lambda mark: len(splits[mark]))
     raise BadInput(
@@ -36,7 +38,7 @@ def _find_header(path: Path, wanted: Collection[str], preferred: str) -> tuple[i
 
 def read_delimited(path: Path, fields: dict[str, str], tabs: bool) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    columns = {field: column_name(column) for field, column in fields.items()}
+    columns = {field: column_name(column) for field, column in fields.items() if column}
     start, delimiter = _find_header(path, _CONTENT | set(columns.values()), "\t" * tabs + _DELIMITERS)
     structured = {columns.get(field, field) for field in _STRUCTURED}
     reader = csv.reader((text for line, text in read_lines(path) if line >= start), delimiter=delimiter, strict=True)
@@ -81,6 +83,12 @@ def read_parquet(path: Path) -> Records:
         raise BadInput(f"{path}: not a whole Parquet file ({error}); copy it again") from None
 
 
+def parquet_rows(path: Path) -> int:
+    import pyarrow.parquet
+
+    return int(pyarrow.parquet.read_metadata(path).num_rows)
+
+
 def is_saved_dataset(folder: Path) -> bool:
     return (folder / "dataset_dict.json").exists() or ((folder / "state.json").exists() and any(folder.glob("*.arrow")))
 
@@ -106,6 +114,12 @@ def read_saved_dataset(folder: Path) -> Records:
         yield from _numbered(_dataset_batches(datasets.load_from_disk(str(folder))))
     except (OSError, ValueError) as error:
         raise BadInput(f"{folder}: not a whole saved dataset ({error}); save it again") from None
+
+
+def saved_rows(folder: Path) -> int:
+    import datasets
+
+    return len(datasets.load_from_disk(str(folder)))
 
 
 def read_hub_dataset(repository: str, revision: str | None, subset: str | None, split: str, stream: bool) -> Records:

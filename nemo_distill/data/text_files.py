@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import itertools
 import json
 import re
 import zlib
@@ -18,14 +19,15 @@ MAX_ROW_CHARACTERS = 64 << 20
 Records = Iterator[tuple[int, Any]]
 
 _UNDECODED = re.compile("[\udc80-\udcff\x00]")
+_DAMAGE = (OSError, EOFError, zlib.error, zstandard.ZstdError)
 _BLANK = re.compile(r"\s*")
 
 
 class _WholeZstd(io.RawIOBase):
     """zstandard's own reader takes a file that was cut short for a shorter file."""
 
-    def __init__(self, path: Path) -> None:
-        self._file = path.open("rb")
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
         self._frame: Any = None
         self._ready = memoryview(b"")
 
@@ -35,7 +37,7 @@ class _WholeZstd(io.RawIOBase):
     def readinto(self, target: Any) -> int:
         while not self._ready:
             between_frames = self._frame is None or self._frame.eof
-            block = (self._frame.unused_data if self._frame and between_frames else b"") or self._file.read(1 << 16)
+            block = (self._frame.unused_data if self._frame and between_frames else b"") or self._file.read(1 << 12)
             if not block:
                 if between_frames:
                     return 0
@@ -47,26 +49,25 @@ class _WholeZstd(io.RawIOBase):
         target[:count], self._ready = self._ready[:count], self._ready[count:]
         return count
 
-    def close(self) -> None:
-        self._file.close()
-        super().close()
 
-
-def _open_bytes(path: Path) -> IO[bytes]:
-    with path.open("rb") as file:
-        magic = file.read(4)
+def _unpacked(file: IO[bytes]) -> IO[bytes]:
+    """The file's content from its start."""
+    file.seek(0)
+    magic = file.read(4)
+    file.seek(0)
     if magic.startswith(b"\x1f\x8b"):
-        return cast(IO[bytes], gzip.open(path))
-    return io.BufferedReader(_WholeZstd(path)) if magic == b"\x28\xb5\x2f\xfd" else path.open("rb")
+        return cast(IO[bytes], gzip.open(file))
+    # zstd starts with a frame, or with a skippable one where `pzstd` wrote it.
+    return io.BufferedReader(_WholeZstd(file)) if magic in (b"\x28\xb5\x2f\xfd", b"P*M\x18") else file
 
 
 def _pieces(path: Path, most: int) -> Iterator[tuple[int, str]]:
     """Numbered lines with `\\n` ends; a line longer than `most` comes in several pieces."""
     line = 1
     try:
-        with _open_bytes(path) as raw:
-            encoding = detect_encoding(raw.read(4096))
-        with io.TextIOWrapper(_open_bytes(path), encoding=encoding, errors="surrogateescape") as text:
+        with path.open("rb") as file:
+            encoding = detect_encoding(_unpacked(file).read(4096))
+            text = io.TextIOWrapper(_unpacked(file), encoding=encoding, errors="surrogateescape")
             while piece := text.readline(most):
                 if ("\x00" in piece or not piece.isascii()) and _UNDECODED.search(piece):
                     raise UnicodeError
@@ -74,8 +75,22 @@ def _pieces(path: Path, most: int) -> Iterator[tuple[int, str]]:
                 line += piece.endswith("\n")
     except UnicodeError:
         raise BadInput(f"{path}:{line}: not Unicode text; save the file as UTF-8") from None
-    except (OSError, EOFError, zlib.error, zstandard.ZstdError) as error:
+    except _DAMAGE as error:
         raise BadInput(f"{path}:{line}: cannot be read ({error}); copy the file again") from None
+
+
+def share_before(path: Path, line: int, records: list[Any]) -> float:
+    """About how much of a file its first `records` take; the next one starts on `line`."""
+    with path.open("rb") as file:
+        try:
+            head = _unpacked(file).read(1 << 22)
+        except _DAMAGE as error:
+            raise BadInput(f"{path}: cannot be read ({error}); copy the file again") from None
+        characters = len(head.decode(detect_encoding(head[:4096]), "ignore")) * path.stat().st_size / file.tell()
+    if line <= len(records):  # A JSON array with many rows on a line.
+        return len(json.dumps(records, ensure_ascii=b"\\u" in head)) / characters
+    before = itertools.takewhile(lambda piece: piece[0] < line, _pieces(path, 1 << 16))
+    return sum(len(text) for _, text in before) / characters
 
 
 def _require_size(characters: int, path: Path, line: int) -> None:

@@ -1,0 +1,194 @@
+"""What a recipe's data holds, in seconds: exact where that is cheap, and else estimated from a sample."""
+
+import collections
+import dataclasses
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nemo_distill.data import indexed, store
+from nemo_distill.data.corpus import HELD_OUT, Corpus, megatron_pairs, prepare_corpus, sequence_shares, training_rules
+from nemo_distill.data.forms import RowMaker
+from nemo_distill.data.order import shuffled
+from nemo_distill.data.packing import Rules, fitted
+from nemo_distill.data.rows import COLUMNS
+from nemo_distill.data.sources import Part, parts_of
+from nemo_distill.recipe.data import Data, Source
+
+SMALL_BYTES = 8 << 20
+_SAMPLE_ROWS = 300
+_SAMPLE_CHARACTERS = 1 << 20
+_MEASURED_ROWS = 4096  # of rows that are tokenised already
+_IDS_A_BYTE = 64  # Checking a Megatron file's ids is at least this much faster than tokenising.
+
+
+@dataclasses.dataclass
+class SourceFacts:
+    """None stands for unknown, as for a dataset that is still on the hub."""
+
+    name: str
+    tokens: int | None
+    sequences: int | None
+    share: float | None
+    """Of the training sequences."""
+
+
+@dataclasses.dataclass
+class Survey:
+    exact: bool
+    sources: list[SourceFacts]
+    """Those of training."""
+    target_tokens: int | None
+    """Of training and validation together."""
+    sequences: int | None
+    """Of training."""
+    columns: collections.Counter[str]
+    """How many of the training rows seen have each column of the store (all have `tokens`), or are `unlabelled`."""
+    validation_columns: collections.Counter[str]
+    corpus: Corpus | None
+
+
+@dataclasses.dataclass
+class _Size:
+    tokens: float
+    targets: float
+    sequences: float
+
+
+@dataclasses.dataclass
+class _Found:
+    """A source, or one Megatron pair of it, with its rows if they need no tokenising."""
+
+    source: Source
+    parts: list[Part]
+    rows: store.Rows | None
+    work: float
+    """What preparing it would take, in bytes of text to tokenise."""
+
+
+def _columns(sources: list[collections.Counter[str]]) -> collections.Counter[str]:
+    totals = sum(sources, collections.Counter[str]())
+    return collections.Counter({name: totals[name] for name in (*COLUMNS, "unlabelled") if totals[name]})
+
+
+def survey_of(corpus: Corpus) -> Survey:
+    train, validation = corpus.train, corpus.validation
+    return Survey(
+        exact=True,
+        sources=[
+            SourceFacts(source.name, source.counts["tokens"], len(source), float(share / sum(corpus.shares)))
+            for source, share in zip(train.sources, corpus.shares, strict=True)
+        ],
+        target_tokens=train.statistics["target_tokens"] + validation.statistics["target_tokens"],
+        sequences=len(train),
+        columns=_columns([source.rows.counts for source in train.sources]),
+        validation_columns=_columns([source.rows.counts for source in validation.sources]),
+        corpus=corpus,
+    )
+
+
+def survey(data: Data, maker: RowMaker) -> Survey:
+    """Prepares the corpus if little is left to tokenise. Raises `BadInput` for what is wrong in the rows it reads."""
+    train, validation = _find(data.train, "train", maker), _find(data.validation or [], "validation", maker)
+    if sum(found.work for found in train + validation) <= SMALL_BYTES:
+        return survey_of(prepare_corpus(data, maker, _silent))
+    rules = training_rules(data)
+    measured = [_measure(found, maker, rules) for found in train + validation]
+    sizes = [size for size, _ in measured[: len(train)]]
+    columns = _columns([counts for _, counts in measured[: len(train)]])
+    whole = _total(sizes)
+    kept = 1.0 if validation else 1 - min(HELD_OUT, data.validation_tokens / whole.tokens if whole else 0)
+    facts = [
+        SourceFacts(found.source.path, math.ceil(size.tokens * kept), math.ceil(size.sequences * kept), None)
+        if size
+        else SourceFacts(found.source.path, None, None, None)
+        for found, size in zip(train, sizes, strict=True)
+    ]
+    result = Survey(False, facts, None, None, columns, columns, None)
+    if validation:
+        result.validation_columns = _columns([counts for _, counts in measured[len(train) :]])
+    if not whole:
+        return result
+    counts = [(found.source, fact.tokens or 0, fact.sequences or 0) for found, fact in zip(train, facts, strict=True)]
+    shares = sequence_shares(counts)
+    for fact, share in zip(facts, shares, strict=True):
+        fact.share = float(share / sum(shares))
+    result.sequences = sum(sequences for _, _, sequences in counts)
+    if own := _total([size for size, _ in measured[len(train) :]]):
+        result.target_tokens = round(whole.targets + own.targets * min(1, data.validation_tokens / (own.tokens or 1)))
+    return result
+
+
+def _silent(name: str, tokens: int) -> None:
+    """A survey is too short for a progress bar."""
+
+
+def _total(sizes: list[_Size | None]) -> _Size | None:
+    known = [size for size in sizes if size]
+    if len(known) < len(sizes):
+        return None
+    return _Size(*(sum(getattr(size, field.name) for size in known) for field in dataclasses.fields(_Size)))
+
+
+def _find(sources: list[Source], split: str, maker: RowMaker) -> list[_Found]:
+    found = []
+    for source in sources:
+        prefixes = megatron_pairs(source, maker)
+        for pair in map(indexed.IndexedRows, prefixes):
+            ids = 0 if indexed.is_verified(pair, maker.tokenizer.size) else pair.counts["tokens_in_all"]
+            found.append(_Found(source, [], pair, ids / _IDS_A_BYTE))
+        if not prefixes:
+            parts = parts_of(source, split, sample=True)
+            rows = store.known(parts, source, maker)
+            size = sum(math.inf if part.size is None else part.size for part in parts)
+            found.append(_Found(source, parts, rows, size if rows is None else 0))
+    return found
+
+
+def _measure(found: _Found, maker: RowMaker, rules: Rules) -> tuple[_Size | None, collections.Counter[str]]:
+    """The size of a source, and the counts of the rows that were seen."""
+    if isinstance(found.rows, indexed.IndexedRows):
+        found.rows.require_ids_below(maker.tokenizer.size, most=1)  # The first block.
+    if found.rows is not None:
+        return _size(found.rows, rules, 1.0), found.rows.counts
+    sample, share = _first_records(found.parts)
+    with tempfile.TemporaryDirectory() as folder:
+        store.write(Path(folder), ((name, iter(records)) for name, records in sample), found.source, maker, _silent)
+        rows = store.Store(Path(folder), [name for name, _ in sample])
+        size = _size(rows, rules, share or 1.0)
+    return size if share else None, rows.counts
+
+
+def _first_records(parts: list[Part]) -> tuple[list[tuple[str, list[tuple[int, Any]]]], float | None]:
+    """The first records, by part, and how much of the source they are."""
+    sample: list[tuple[str, list[tuple[int, Any]]]] = []
+    rows = characters = passed = 0
+    for part in parts:
+        records: list[tuple[int, Any]] = []
+        sample.append((part.name, records))
+        for line, record in part.read():
+            if rows >= _SAMPLE_ROWS or characters >= _SAMPLE_CHARACTERS:
+                if part.share is None or part.size is None:
+                    return sample, None
+                within = min(part.share(line, [given for _, given in records]), 1) if records else 0
+                return sample, (passed + within * part.size) / sum(other.size or 0 for other in parts)
+            records.append((line, record))
+            rows, characters = rows + 1, characters + len(str(record))
+        passed += part.size or 0
+    return sample, 1.0
+
+
+def _size(rows: store.Rows, rules: Rules, share: float) -> _Size | None:
+    """Of a source of which `rows` are a share. Unknown if none of the rows that are looked at has a target."""
+    ids = shuffled(np.arange(min(len(rows), _MEASURED_ROWS)), len(rows), key=0)
+    table, _ = fitted(rows, ids, rules)
+    table = table[table["targets"] > 0]
+    if not len(table):
+        return None
+    scale = rows.counts["tokens_in_all"] / int(rows.describe(ids)["length"].sum()) / share
+    windows = table["length"] / rules.seq_length
+    sequences = (windows if rules.pack else np.ceil(windows)).sum()
+    return _Size(*(float(count) * scale for count in (table["length"].sum(), table["targets"].sum(), sequences)))
