@@ -22,7 +22,9 @@ class Figure:
 
 def number(value: float) -> str:
     """About four significant digits."""
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:#.4g}".removesuffix(".") if value else "0"
+    if not value or 999.95 <= abs(value) < 1e7:
+        return f"{value:,.0f}"
+    return f"{value:#.4g}" if 1e-3 <= abs(value) < 1000 else f"{value:.2e}"
 
 
 def percent(share: float) -> str:

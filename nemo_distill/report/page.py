@@ -1,0 +1,188 @@
+"""`report.html`: one file that needs no network, for one run or several side by side."""
+
+import json
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from nemo_distill.errors import BadInput
+from nemo_distill.recipe.comparison import differences
+from nemo_distill.report import curves
+from nemo_distill.report.charts import MOST_POINTS, Chart, draw, swatch
+from nemo_distill.report.snapshot import Snapshot, snapshots
+from nemo_distill.report.verdict import Figure, Measure, verdict
+from nemo_distill.runs.folder import RunFolder
+from nemo_distill.runs.metrics import Row
+from nemo_distill.storage import write_file
+
+_ABSENT = '<span class="absent">–</span>'
+
+
+def write_report(folders: list[RunFolder], to: Path) -> Path:
+    page = _page(snapshots(folders)).encode(errors="replace")
+    try:
+        write_file(to, page)
+    except OSError as error:
+        raise BadInput(f"cannot write the report to {to}: {error.strerror}; choose another path") from None
+    return to
+
+
+def _page(runs: list[Snapshot]) -> str:
+    title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs compared")
+    thinned = any(len(run.train) > MOST_POINTS for run in runs)
+    band = " Lines are means over neighbouring steps, and bands reach their extremes." * thinned
+    sections = (
+        _section("Verdict", _verdict_note(runs), _tiles(runs[0]) if len(runs) == 1 else _verdicts(runs)),
+        _differences(runs),
+        _section("Training", f"By step; the legends give the last value.{band}", _charts(curves.term_charts(runs))),
+        _section("Validation", "On held-out data.", _charts(curves.validation_charts(runs))),
+        _section("Optimizer and speed", "", _charts(curves.optimizer_charts(runs))),
+        _channels(runs),
+        _section("Recipe" if len(runs) == 1 else "Recipes", "", "".join(_recipe(run, len(runs) == 1) for run in runs)),
+    )
+    return f"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{title} · nemo-distill</title>
+<style>{Path(__file__).with_name("page.css").read_text(encoding="utf-8")}</style>
+</head>
+<body>
+<header>
+<p class="brand">nemo-distill</p><h1>{title}</h1>
+<ul>{"".join(_status(run, len(runs) > 1) for run in runs)}</ul>
+</header>
+<main>{"".join(sections)}</main>
+</body>
+</html>
+"""
+
+
+def _section(title: str, note: str, body: str) -> str:
+    introduction = f'<p class="note">{note}</p>' if note else ""
+    return f"<section><h2>{title}</h2>{introduction}{body}</section>\n" if body else ""
+
+
+def _charts(charts: list[Chart]) -> str:
+    figures = "\n".join(filter(None, map(draw, charts)))
+    return f'<div class="charts">{figures}</div>' if figures else ""
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]], kind: str) -> str:
+    """The cells are HTML."""
+    top = "".join(f'<th scope="col">{cell}</th>' for cell in head)
+    body = "".join(
+        f'<tr><th scope="row">{first}</th>{"".join(f"<td>{cell}</td>" for cell in rest)}</tr>' for first, *rest in rows
+    )
+    return f'<div class="table"><table class="{kind}"><thead><tr>{top}</tr></thead><tbody>{body}</tbody></table></div>'
+
+
+def _name(run: Snapshot) -> str:
+    return swatch(run.style) + escape(run.name)
+
+
+def _status(run: Snapshot, named: bool) -> str:
+    steps = run.record.steps
+    if run.is_finished:
+        state = f'<span class="state finished">Finished at step {steps:,}</span>'
+    else:
+        state = f'<span class="state">At step {run.step:,} of {steps:,}</span>'
+    tokens = sum(row.get("target_tokens", 0) for row in run.train)
+    trained = f"<span>{tokens:,} target tokens</span>" if tokens else ""
+    return f"<li>{f'<b>{_name(run)}</b>' * named}{state}{trained}<code>{escape(str(run.path))}</code></li>"
+
+
+def _verdict_note(runs: list[Snapshot]) -> str:
+    last = [run.validation[-1] for run in runs if run.validation]
+    if not last:
+        return "Nothing has been validated yet."
+    steps, sizes = ({row.get(key, 0) for row in last} for key in ("step", "target_tokens"))
+    when = f"At step {min(steps):,}" if len(steps) == 1 else "At each run's last validation"
+    if len(sizes) > 1:
+        return f"{when}. <strong>The validation sets differ, so the figures do not compare directly.</strong>"
+    return f"{when}, on {min(sizes):,} held-out target tokens."
+
+
+def _figure(figure: Figure) -> str:
+    """The newest value, and under it what it is to be held against."""
+    context = [f"from {figure.before}" if figure.after else "before training"] if figure.before else []
+    context += [f"teacher {figure.teacher}"] if figure.teacher else []
+    return (
+        f"<b>{escape(figure.after or figure.before)}</b>{''.join(f'<small>{escape(part)}</small>' for part in context)}"
+    )
+
+
+def _tiles(run: Snapshot) -> str:
+    figures = verdict(run.record, run.validation)
+    tiles = (f"<div><dt>{escape(figure.label)}</dt><dd>{_figure(figure)}</dd></div>" for figure in figures)
+    return f'<dl class="tiles">{"".join(tiles)}</dl>'
+
+
+def _verdicts(runs: list[Snapshot]) -> str:
+    columns = [{figure.label: _figure(figure) for figure in verdict(run.record, run.validation)} for run in runs]
+    labels: list[str] = []
+    for column in sorted(columns, key=len, reverse=True):
+        place = 0
+        for label in column:  # A figure that few runs have goes after the one that it follows in theirs.
+            if label not in labels:
+                labels.insert(place, label)
+            place = labels.index(label) + 1
+    rows = ([escape(label), *(column.get(label, _ABSENT) for column in columns)] for label in labels)
+    return _table(["", *map(_name, runs)], rows, "figures")
+
+
+def _setting(value: Any) -> str:
+    if value is None:
+        return '<span class="absent">not set</span>'
+    return escape(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+
+
+def _differences(runs: list[Snapshot]) -> str:
+    if len(runs) == 1:
+        return ""
+    differing = differences([run.settings for run in runs])
+    rows = [[escape(key), *map(_setting, row)] for key, row in differing.items() if key not in ("name", "output_dir")]
+    table = _table(["", *map(_name, runs)], rows, "settings") if rows else '<p class="note">None.</p>'
+    return _section("Settings that differ", "", table)
+
+
+def _channel_cell(run: Snapshot, measure: Measure, channel: str) -> str:
+    def part(row: Row) -> Row:
+        return dict(row.get("channels", {}).get(channel, {}))
+
+    first, last = run.validation[0], run.validation[-1]
+    if measure.key not in part(last):
+        return _ABSENT
+    before = measure.text(part(first), measure.key) if first["step"] == 0 else ""
+    after = measure.text(part(last), measure.key) if last["step"] else ""
+    note = measure.note(last).strip()
+    cell = _figure(Figure("", before, after, measure.text(part(last), measure.teacher_key)))
+    return cell + (f"<small>{escape(note)}</small>" if note else "")
+
+
+def _channels(runs: list[Snapshot]) -> str:
+    channels, having = curves.channels_by_size(runs), curves.runs_by_measure(runs)
+    rows = [
+        [
+            escape(channel),
+            *[_name(run)] * (len(runs) > 1),
+            f"{part.get('target_tokens', 0):,}",
+            *(_channel_cell(run, measure, channel) if run in having[measure] else _ABSENT for measure in having),
+        ]
+        for channel in channels
+        for run in runs
+        if run.validation and (part := run.validation[-1].get("channels", {}).get(channel))
+    ]
+    head = ["Channel", *["Run"] * (len(runs) > 1), "Validation tokens", *(measure.label for measure in having)]
+    charted = channels[: curves.MOST_CHANNELS]
+    note = f"The charts show the largest {len(charted)} of {len(channels):,}." if charted != channels else ""
+    table = _table(head, rows, "figures") if rows else ""
+    return _section("Channels", note, table + _charts(curves.channel_charts(runs, charted)))
+
+
+def _recipe(run: Snapshot, opened: bool) -> str:
+    summary = "recipe.yaml" if opened else _name(run)
+    return f"<details{' open' * opened}><summary>{summary}</summary><pre>{escape(run.recipe_text)}</pre></details>"

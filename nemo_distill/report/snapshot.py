@@ -1,0 +1,53 @@
+"""Runs as the page sees them: read once, as they may be going on, and named so that they can be told apart."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from nemo_distill.recipe.yaml_file import parse_yaml, read_text
+from nemo_distill.report.charts import run_style
+from nemo_distill.runs.folder import Record, RunFolder
+from nemo_distill.runs.metrics import Row
+
+
+@dataclasses.dataclass
+class Snapshot:
+    name: str
+    style: str
+    path: Path
+    record: Record
+    recipe_text: str
+    settings: dict[str, Any]
+    """The recipe as it is written, so that one which this release would refuse can still be shown."""
+    train: list[Row]
+    validation: list[Row]
+
+    @property
+    def step(self) -> int:
+        return max((rows[-1]["step"] for rows in (self.train, self.validation) if rows), default=0)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.record.exported_step == self.record.steps
+
+
+def _snapshot(folder: RunFolder, index: int) -> Snapshot:
+    record, rows, recipe = folder.record(), folder.metrics.rows(), folder.path / "recipe.yaml"
+    text = read_text(recipe)
+    settings = parse_yaml(text, str(recipe))[0] or {}
+    train, validation = ([row for row in rows if row["split"] == split] for split in ("train", "validation"))
+    name = str(settings.get("name", folder.path.name))
+    return Snapshot(name, run_style(index), folder.path.resolve(), record, text, settings, train, validation)
+
+
+def snapshots(folders: list[RunFolder]) -> list[Snapshot]:
+    """Each folder once. Runs of one name get the part of their paths that differs."""
+    distinct = {folder.path.resolve(): folder for folder in folders}
+    runs = [_snapshot(folder, index) for index, folder in enumerate(distinct.values())]
+    for namesakes in [[run for run in runs if run.name == name] for name in {run.name for run in runs}]:
+        if len(namesakes) > 1:
+            shared = os.path.commonpath([run.path.parent for run in namesakes])
+            for run in namesakes:
+                run.name += f" ({run.path.relative_to(shared)})"
+    return runs
