@@ -1,4 +1,4 @@
 from nemo_distill.cli import main
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

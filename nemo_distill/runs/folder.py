@@ -93,6 +93,13 @@ class RunFolder:
         }
         write_json(self.path / "run.json", {"format": FORMAT, "versions": _versions()} | fields)
 
+    def start(self, record: Record, recipe: Recipe, done: int) -> None:
+        """Make ready to go on after step `done`."""
+        self.write_record(record)
+        self.write_recipe(recipe)
+        self.metrics.rewind(done)
+        self.remove_unfinished_checkpoints()
+
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:07d}"
 

@@ -17,7 +17,7 @@ from nemo.lightning.megatron_parallel import MegatronLossReduction
 from torch import Tensor
 
 from nemo_distill.data.batches import MicroBatch
-from nemo_distill.launch.rendezvous import open_store
+from nemo_distill.launch.rank import open_store
 from nemo_distill.models.distiller import STUDENT, TEACHER, Distiller, Outputs, Slot
 from nemo_distill.models.gpt import build_gpt, rank_config
 from nemo_distill.models.lora import add_adapters

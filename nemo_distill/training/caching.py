@@ -13,6 +13,7 @@ from nemo_distill.data.order import scrambled
 from nemo_distill.data.sequences import Sequence
 from nemo_distill.errors import Stopped
 from nemo_distill.launch import channel
+from nemo_distill.launch.messages import Progress
 from nemo_distill.losses.teacher import teacher_targets
 from nemo_distill.models.distiller import Outputs
 from nemo_distill.models.stream import Stream
@@ -88,7 +89,7 @@ def fill_cache(job: Job, cache: TeacherCache, deadline: float) -> None:
     done, clock = total - sum(map(len, missing.values())), channel.Clock(deadline)
     for split, shards in missing.items():
         for start in range(0, len(shards), job.layout.data):
-            channel.report(channel.Progress("Running the teacher", done, total))
+            channel.report(Progress("Running the teacher", done, total))
             with clock.timing("round"):
                 _make_shards(rank, cache, split, now := shards[start : start + job.layout.data])
             done += len(now)

@@ -66,6 +66,9 @@ class _Steps(pl.Callback):
         if stop:
             raise Stopped(f"Stopped after step {step} of {self._steps}, with a checkpoint. The same command continues the run.")
 
+    def on_exception(self, _trainer: Any, _module: Any, exception: BaseException) -> None:
+        channel.fail(exception)  # before Lightning tidies up, which may wait for ranks that have not failed
+
     def _train_row(self, grad_norm: float) -> dict[str, Any]:
         row = {"loss": 0.0} | self._loss.tally.means()
         if (norm := self._optimizer.l1_norm) is not None and (lora := self._recipe.student.lora):

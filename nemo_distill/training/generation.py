@@ -10,6 +10,7 @@ from nemo_distill.data.batches import Batcher
 from nemo_distill.data.rows import NO_TARGET
 from nemo_distill.data.sequences import Segment
 from nemo_distill.launch import channel
+from nemo_distill.launch.messages import Progress
 from nemo_distill.losses.shards import Shard
 from nemo_distill.models.distiller import Outputs
 from nemo_distill.models.stream import Stream
@@ -39,7 +40,7 @@ def continuations(rank: Rank, batcher: Batcher, prompts: list[list[int]], length
     owners = ["student", "teacher"][: 1 + bool(rank.job.teacher)]
     new: dict[str, list[list[int]]] = {owner: [[] for _ in prompts] for owner in owners}
     for count in range(length):
-        channel.report(channel.Progress("Writing continuations", count, length))
+        channel.report(Progress("Writing continuations", count, length))
         going = {
             (row, number): (*prompts[number], *tokens)
             for row, owner in enumerate(owners)

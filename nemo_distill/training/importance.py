@@ -12,6 +12,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from nemo_distill.launch import channel
+from nemo_distill.launch.messages import Progress
 from nemo_distill.models.selection import Importance
 from nemo_distill.plan.job import Job
 from nemo_distill.portable.norms import normalised
@@ -84,7 +85,7 @@ def measure_importance(job: Job, sequences: int) -> Importance:
         sums.watch(chunk)
     sequences = min(sequences, len(job.corpus.train))
     for start in range(0, sequences, feed.batch_size):
-        channel.report(channel.Progress("Measuring what to keep", start, sequences))
+        channel.report(Progress("Measuring what to keep", start, sequences))
         sample = job.corpus.in_training_order(0, start, min(start + feed.batch_size, sequences))
         rank.forward(feed.forward_batches(sample), lambda stream, outputs: None)
     for table in sums.tables.values():

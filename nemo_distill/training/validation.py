@@ -3,6 +3,7 @@
 from typing import Any
 
 from nemo_distill.launch import channel
+from nemo_distill.launch.messages import Progress
 from nemo_distill.plan.job import Job
 from nemo_distill.training.assembly import Rank
 from nemo_distill.training.feed import Feed
@@ -15,7 +16,7 @@ def validate(rank: Rank) -> dict[str, Any]:
     figures = ValidationFigures(job, rank.strategy.root_device)
     feed, split = Feed(job, "validation"), job.corpus.validation
     for start in range(0, len(split), feed.batch_size):
-        channel.report(channel.Progress("Validating", start, len(split)))
+        channel.report(Progress("Validating", start, len(split)))
         rank.forward(feed.forward_batches(split.between(start, start + feed.batch_size)), figures)
     means = figures.tally.means()
     if "kl" in means and job.targets_from != "teacher":

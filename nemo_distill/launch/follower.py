@@ -1,0 +1,70 @@
+"""A task other than the first: it starts the ranks that the leader asks for, and passes their messages on."""
+
+import dataclasses
+import signal
+from multiprocessing.connection import Connection, wait
+
+from nemo_distill.errors import DistillError, RunFailed
+from nemo_distill.launch.local import LocalRanks
+from nemo_distill.launch.meeting import join_leader
+from nemo_distill.launch.messages import Call, Started
+from nemo_distill.launch.stopping import on_stop_signal
+from nemo_distill.launch.tasks import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Farewell:
+    """The leader's last message: how the command ended, if not well."""
+
+    error: type[DistillError] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class StopWanted:
+    """A follower got a signal."""
+
+
+def own_ranks(task: Task | None, call: Call) -> range:
+    each = call.nodes * call.devices // (task.count if task else 1)
+    first = each * task.number if task else 0
+    return range(first, first + each)
+
+
+def _obey(task: Task, leader: Connection) -> Farewell:
+    ranks: LocalRanks | None = None
+    wishes: list[StopWanted] = []
+    try:
+        with on_stop_signal(lambda: wishes.append(StopWanted())):
+            while True:
+                while wishes:
+                    leader.send(wishes.pop())
+                for line in wait([leader, *(ranks.lines if ranks else ())], timeout=0.1):
+                    if line is leader:
+                        order = leader.recv()
+                        if isinstance(order, Farewell):
+                            return order
+                        if isinstance(order, StopWanted) and ranks:
+                            ranks.signal(signal.SIGTERM)
+                        elif isinstance(order, Call):
+                            ranks = LocalRanks(order, own_ranks(task, order))
+                        elif order is None:  # The call is over.
+                            if ranks:
+                                ranks.close()
+                            leader.send(None)
+                    elif ranks and line in ranks.lines and not isinstance(message := ranks.receive(line), Started):  # type: ignore[arg-type]
+                        leader.send(message)
+    finally:
+        if ranks:
+            ranks.close()
+
+
+def follow(task: Task) -> None:
+    """Ends as the leader does, but without a message, so that the user sees it once."""
+    with join_leader(task) as leader:
+        try:
+            error = _obey(task, leader).error
+        except (EOFError, OSError):
+            raise RunFailed(f"task {task.number} stops, as the first task is gone") from None
+        if error:
+            leader.poll(3)  # The starter may end all tasks when one fails: let the leader speak first.
+            raise error()

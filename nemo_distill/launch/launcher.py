@@ -1,0 +1,130 @@
+"""Runs functions on ranks, and turns their outcomes into one."""
+
+import contextlib
+import pickle
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from nemo_distill.errors import DistillError, RunFailed
+from nemo_distill.launch import meeting
+from nemo_distill.launch.follower import Farewell, StopWanted, follow, own_ranks
+from nemo_distill.launch.local import LocalRanks
+from nemo_distill.launch.messages import Call, Failed, Finished, Notice, Started
+from nemo_distill.launch.stopping import on_stop_signal, stop_at_once
+from nemo_distill.launch.tasks import Task, this_task
+
+Listener = Callable[[object], None]
+_ECHO_SECONDS = 0.3
+# Lines of a failed command stay open until the process ends, which tells the followers that it has spoken.
+_LINGERING: list[Connection] = []
+
+
+class Launcher:
+    def __init__(self, logs: Path, task: Task | None = None, followers: dict[int, Connection] | None = None) -> None:
+        self.logs, self.task, self._followers = logs, task, followers or {}
+
+    def alone(self, function: str, *arguments: object) -> Any:
+        """Run a function that needs the stack in one CPU process of this machine."""
+        return Launcher(self.logs).on_ranks(function, arguments, "cpu", 1, 1, lambda event: None)
+
+    def on_ranks(
+        self,
+        function: str,
+        arguments: tuple[object, ...],
+        accelerator: str,
+        nodes: int,
+        devices: int,
+        listener: Listener,
+        can_stop: bool = False,
+    ) -> Any:
+        """The first rank's result. If the function `can_stop`, a signal asks it to, and does not end it."""
+        with tempfile.TemporaryDirectory() as scratch:
+            place = f"{scratch}/store"
+            if self.task and self.task.nodes > 1:
+                with meeting.listen(self.task) as probe:
+                    place = f"tcp://{meeting.leader_host(self.task)}:{probe.getsockname()[1]}"
+            stem = self.logs / function.rpartition(":")[2]
+            call = Call(function, pickle.dumps(arguments), accelerator, nodes, devices, place, stem)
+            ranks = LocalRanks(call, own_ranks(self.task, call))
+            try:
+                self._tell(call)
+                return self._outcome(ranks, nodes * devices, listener, can_stop)
+            finally:
+                self._tell(None)
+                ranks.close()
+                for line in self._followers.values():
+                    with contextlib.suppress(EOFError, OSError):
+                        while line.poll(60) and line.recv() is not None:
+                            pass
+
+    def _tell(self, order: object) -> None:
+        for line in self._followers.values():
+            with contextlib.suppress(OSError):
+                line.send(order)
+
+    def _messages(self, ranks: LocalRanks, timeout: float) -> Iterator[object]:
+        tasks = {line: number for number, line in self._followers.items()}
+        line: Any
+        for line in wait([*ranks.lines, *tasks], timeout):
+            try:
+                yield line.recv() if line in tasks else ranks.receive(line)
+            except (EOFError, OSError):
+                del self._followers[tasks[line]]
+                yield Failed(RunFailed(f"task {tasks[line]} was killed; the same command goes on from the last checkpoint"), True)
+
+    def _outcome(self, ranks: LocalRanks, count: int, listener: Listener, can_stop: bool) -> object:
+        wishes: list[StopWanted] = []
+        results: list[object] = []
+        failures: list[Failed] = []
+        until = float("inf")
+        with on_stop_signal(lambda: wishes.append(StopWanted())):
+            while len(results) < count and time.monotonic() < until:
+                for message in self._messages(ranks, timeout=0.05):
+                    if isinstance(message, Finished):
+                        results.append(message.result)
+                    elif isinstance(message, Failed):
+                        failures.append(message)
+                        until = min(until, time.monotonic() + _ECHO_SECONDS * (count > 1))
+                    elif isinstance(message, StopWanted):
+                        wishes.append(message)
+                    elif not isinstance(message, Started):
+                        listener(message)
+                if wishes and not (can_stop and ranks.have_started):
+                    stop_at_once()
+                if wishes and can_stop and not failures:
+                    listener(Notice("Stopping after this step; Ctrl-C twice stops at once, without saving."))
+                    ranks.signal(signal.SIGTERM)
+                    self._tell(wishes[0])
+                    wishes.clear()
+        if failures:
+            raise max(failures, key=lambda failure: failure.died).error
+        return next((result for result in results if result is not None), None)
+
+
+@contextlib.contextmanager
+def _leading(task: Task | None, logs: Path) -> Iterator[Launcher]:
+    followers = meeting.await_followers(task) if task and task.count > 1 else {}
+    launcher = Launcher(logs, task, followers)
+    try:
+        yield launcher
+    except BaseException as error:
+        launcher._tell(Farewell(type(error) if isinstance(error, DistillError) else RunFailed))
+        _LINGERING.extend(followers.values())
+        raise
+    launcher._tell(Farewell(None))
+
+
+def lead(work: Callable[[Launcher], object], logs: Path) -> None:
+    """Do `work` in this process, or, if it is a later task of `torchrun` or `srun`, serve the task that does."""
+    task = this_task()
+    with on_stop_signal(stop_at_once):
+        if task and task.number:
+            return follow(task)
+        with _leading(task, logs) as launcher:
+            work(launcher)
+    return None

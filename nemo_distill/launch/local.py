@@ -1,0 +1,56 @@
+"""The ranks that one launcher starts on its own machine."""
+
+import contextlib
+import os
+import signal
+from multiprocessing.connection import Connection
+
+from nemo_distill.errors import RunFailed
+from nemo_distill.launch.messages import Call, Failed, Started
+from nemo_distill.launch.server import server_for
+
+
+class LocalRanks:
+    def __init__(self, call: Call, ranks: range) -> None:
+        self._call, self._server = call, server_for(call.accelerator)
+        self._threads = max(1, len(os.sched_getaffinity(0)) // call.devices)
+        self._process_ids: dict[Connection, int] = {}
+        self.lines = {self._server.fork(): rank for rank in ranks}
+        call.log_stem.parent.mkdir(parents=True, exist_ok=True)
+
+    @property
+    def have_started(self) -> bool:
+        return len(self._process_ids) == len(self.lines)
+
+    def receive(self, line: Connection) -> object:
+        """The next message of the rank on this line."""
+        try:
+            message = line.recv()
+            if isinstance(message, Started):
+                self._process_ids[line] = message.process_id
+                line.send((self._call, self.lines[line], self._threads, dict(os.environ), os.getcwd()))
+        except (EOFError, OSError):
+            return Failed(self._death(self.lines.pop(line), self._process_ids.pop(line, None)), died=True)
+        return message
+
+    def _death(self, rank: int, process_id: int | None) -> RunFailed:
+        if process_id is None:
+            return RunFailed(f"NeMo could not be imported:\n{self._server.output()[-2000:]}")
+        return RunFailed(
+            f"rank {rank} was killed, perhaps for lack of memory; see {self._call.log_stem}-rank{rank}.log. "
+            "The same command goes on from the last checkpoint."
+        )
+
+    def signal(self, number: int) -> None:
+        for process_id in self._process_ids.values():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process_id, number)
+
+    def close(self) -> None:
+        """End all ranks, and wait until none can write any more."""
+        self.signal(signal.SIGKILL)
+        for line in self.lines:
+            with line, contextlib.suppress(EOFError, OSError):
+                while line in self._process_ids and line.poll(30):
+                    line.recv_bytes()
+        self.lines, self._process_ids = {}, {}

@@ -1,0 +1,81 @@
+"""How the tasks of one `torchrun` or `srun` connect to the first.
+
+It listens on a free port, and leaves the address and a secret in a file that only the user can read.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import socket
+import time
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from pathlib import Path
+
+from nemo_distill.errors import RunFailed
+from nemo_distill.launch.tasks import Task
+from nemo_distill.storage import digest, home, write_file
+
+_PATIENCE = 600  # seconds; containers can start minutes apart
+_NO_MEETING = (
+    "the {task.count} tasks of {task.starter} did not find each other through {folder}; set NEMO_DISTILL_HOME to a "
+    "folder that all nodes share, and MASTER_ADDR to an address of the first node"
+)
+
+
+def leader_host(task: Task) -> str:
+    return "127.0.0.1" if task.nodes == 1 else os.environ.get("MASTER_ADDR") or socket.gethostname()
+
+
+def listen(task: Task) -> socket.socket:
+    host = leader_host(task)
+    return socket.create_server((host if host.startswith("127.") else "", 0), backlog=task.count)
+
+
+def _invitation(task: Task) -> Path:
+    folder = home() / f"launches-{os.getuid()}"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder / digest(task.launch)
+
+
+def await_followers(task: Task) -> dict[int, Connection]:
+    """The line to each other task, by its number."""
+    invitation, secret = _invitation(task), secrets.token_hex()
+    followers: dict[int, Connection] = {}
+    with listen(task) as listener:
+        listener.settimeout(_PATIENCE)
+        write_file(invitation, json.dumps([leader_host(task), listener.getsockname()[1], secret]))
+        try:
+            while len(followers) < task.count - 1:
+                line = Connection(listener.accept()[0].detach())
+                with contextlib.suppress(AuthenticationError, EOFError, OSError):
+                    if line.poll(10) and line.recv_bytes(16) == b"hello":
+                        deliver_challenge(line, secret.encode())
+                        answer_challenge(line, secret.encode())
+                        followers[line.recv()] = line
+        except TimeoutError:
+            raise RunFailed(_NO_MEETING.format(task=task, folder=invitation.parent)) from None
+        finally:
+            invitation.unlink()
+    return followers
+
+
+def join_leader(task: Task) -> Connection:
+    invitation, until = _invitation(task), time.time() + _PATIENCE
+    while time.time() < until:
+        # The file may not be there yet, or be left from an earlier launch.
+        with contextlib.suppress(AuthenticationError, EOFError, OSError):
+            os.listdir(invitation.parent)  # NFS would otherwise remember the file's absence.
+            host, port, secret = json.loads(invitation.read_text())
+            connected = socket.create_connection((host, port), timeout=10)
+            connected.settimeout(None)
+            line = Connection(connected.detach())
+            line.send_bytes(b"hello")
+            if line.poll(60):
+                answer_challenge(line, secret.encode())
+                deliver_challenge(line, secret.encode())
+                line.send(task.number)
+                return line
+        time.sleep(0.1)
+    raise RunFailed(_NO_MEETING.format(task=task, folder=invitation.parent))

@@ -1,0 +1,83 @@
+"""A rank's life, from the fork to its outcome."""
+
+import ctypes
+import logging
+import os
+import pickle
+import pkgutil
+import signal
+import sys
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+from nemo_distill.launch import channel
+from nemo_distill.launch.messages import Call, Finished, Notice, Started
+
+_PR_SET_PDEATHSIG = 1
+_MEETING_PLACE = "NEMO_DISTILL_MEETING_PLACE"
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        channel.report(Notice(record.getMessage()))
+
+
+def open_store() -> Any:
+    """The store through which this rank finds the others."""
+    import torch.distributed as dist
+
+    place, rank, ranks = os.environ[_MEETING_PLACE], int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if not place.startswith("tcp://"):
+        return dist.FileStore(place, ranks)
+    host, _, port = place.removeprefix("tcp://").rpartition(":")
+    return dist.TCPStore(host, int(port), ranks, is_master=rank == 0)
+
+
+def _take_environment(call: Call, rank: int, given: dict[str, str]) -> None:
+    os.environ.update(given)
+    places = {"RANK": rank, "LOCAL_RANK": rank % call.devices, "GROUP_RANK": rank // call.devices}
+    places |= {"WORLD_SIZE": call.nodes * call.devices, "LOCAL_WORLD_SIZE": call.devices}
+    os.environ.update({name: str(value) for name, value in places.items()} | {_MEETING_PLACE: call.meeting_place})
+    if call.nodes == 1 or call.meeting_place.startswith("tcp://127."):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if call.accelerator == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    else:  # Megatron's overlap of tensor-parallel communication relies on one queue of kernels.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+
+
+def _work(call: Call, threads: int) -> object:
+    if call.accelerator == "gpu":  # Only now: the stack may start CUDA, which does not survive a fork.
+        from nemo_distill.portable.stack import import_stack
+
+        import_stack(cpu=False)
+    import torch
+
+    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS") or threads))
+    logging.getLogger("nemo_distill").addHandler(_Notices(logging.WARNING))
+    return pkgutil.resolve_name(call.function)(*pickle.loads(call.arguments))
+
+
+def live(line: Connection, server: int) -> NoReturn:
+    try:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != server:
+            os._exit(1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        channel.listen_for_stop()
+        line.send(Started(os.getpid()))
+        call, rank, threads, environment, folder = line.recv()
+        log = f"{call.log_stem}-rank{rank}.log"
+        channel.connect(line, log)
+        try:
+            _take_environment(call, rank, environment)
+            os.chdir(folder)
+            with open(log, "a") as file:
+                for stream in (sys.stdout, sys.stderr):
+                    os.dup2(file.fileno(), stream.fileno())
+            result = _work(call, threads)
+        except BaseException as error:
+            channel.fail(error)
+        channel.end(Finished(result if rank == 0 else None))
+    finally:
+        os._exit(1)

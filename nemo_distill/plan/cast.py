@@ -1,0 +1,159 @@
+"""A recipe's teacher, student and tokenizer, and whether they suit each other."""
+
+import dataclasses
+from pathlib import Path
+
+from nemo_distill.cache.folder import TeacherCache
+from nemo_distill.data.tokenizer import Tokenizer
+from nemo_distill.errors import BadInput, listing
+from nemo_distill.hub import local_folder
+from nemo_distill.launch.launcher import Launcher
+from nemo_distill.models.architecture import TENSOR_SHAPING, Architecture
+from nemo_distill.models.selection import pruned_shape
+from nemo_distill.plan.weights import Weights, ask_nemo, find_weights
+from nemo_distill.recipe import Recipe
+from nemo_distill.recipe.loss import layer_of
+from nemo_distill.recipe.models import Model
+
+_SIZES = ("num_layers", "hidden_size", "num_attention_heads")
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+    shape: Architecture
+    weights: Weights | None = None
+    """None for a student that starts at random, and for a teacher that is known by its cache alone."""
+    origin: Architecture | None = None
+    """A student's shape before it is cut or given a head."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Cast:
+    tokenizer: Tokenizer
+    tokenizer_location: str
+    teacher: Member | None
+    student: Member
+
+
+def _configured(shape: Architecture, section: Model, owner: str, launcher: Launcher) -> Architecture:
+    return shape.overridden(section.config, f"{owner}.config", lambda: ask_nemo(launcher, "gpt_config_fields"))
+
+
+def _named(section: Model, owner: str, launcher: Launcher) -> Architecture:
+    return Architecture(**ask_nemo(launcher, "describe_recipe", section.nemo_recipe, f"{owner}.nemo_recipe")["architecture"])
+
+
+def _shape_with(weights: Weights, base: Architecture, section: Model, owner: str, launcher: Launcher) -> Architecture:
+    """The shape that a section gives to weights, which must still fit it."""
+    stored = weights.shape
+    if section.nemo_recipe:
+        kept = ("vocab_size", "share_embeddings_and_output_weights", "num_labels", "hf_settings")
+        base = _named(section, owner, launcher).changed(**{name: getattr(stored, name) for name in kept})
+    shape = _configured(base, section, owner, launcher)
+    names = [name for name in (*TENSOR_SHAPING, "vocab_size") if getattr(shape, name) != getattr(stored, name)]
+    if changes := [f"{name} {getattr(shape, name)}, not {getattr(stored, name)}" for name in names]:
+        raise BadInput(
+            f"{owner}.{'nemo_recipe' if section.nemo_recipe else 'config'} does not fit {weights.key}: it has "
+            f"{listing(changes)}; remove it" + ", or cut the model with student.prune" * (owner == "student")
+        )
+    return shape
+
+
+def find_teacher(recipe: Recipe, launcher: Launcher, needs_weights: bool) -> Member | None:
+    section = recipe.teacher
+    if section is None:
+        return None
+    recorded = section.cache and TeacherCache(Path(section.cache.path), {}).recorded()
+    try:
+        if not section.weights:
+            raise BadInput("teacher.weights is required here; give it, or a teacher.cache that `nemo-distill cache` has filled")
+        weights = find_weights(section.weights, "teacher.weights", launcher)
+    except BadInput:
+        # Weights that have gone since they filled the cache are not missed.
+        if needs_weights or not recorded or section.weights not in (None, recorded["teacher"]["weights"]):
+            raise
+        return Member(Architecture(**recorded["teacher"]["architecture"]))
+    return Member(_shape_with(weights, weights.shape, section, "teacher", launcher), weights)
+
+
+def _tokenizer(recipe: Recipe, teacher: Member | None, own: Weights | None) -> tuple[Tokenizer, str]:
+    places = {"teacher": teacher and teacher.weights and teacher.weights.tokenizer, "student": own and own.tokenizer}
+    if teacher and not teacher.weights and recipe.teacher and recipe.teacher.cache:
+        places["teacher"] = str(Path(recipe.teacher.cache.path) / "tokenizer")
+    location = recipe.tokenizer or places["teacher"] or places["student"]
+    if not location:
+        raise BadInput("tokenizer: neither model brings a Hugging Face tokenizer; give its folder or hf:// name")
+    tokenizer = Tokenizer(local_folder(location, "tokenizer"), recipe.trust_remote_code, recipe.data.chat_template)
+    for owner, place in places.items():
+        if place and place != location:
+            theirs = Tokenizer(local_folder(place, f"the {owner}'s tokenizer"), recipe.trust_remote_code)
+            tokenizer.require_agreement(theirs, owner)
+    return tokenizer, location
+
+
+def _random_shape(recipe: Recipe, teacher: Member | None, vocab_size: int, launcher: Launcher) -> Architecture:
+    section = recipe.student
+    if section.nemo_recipe:
+        base = _named(section, "student", launcher)
+    elif teacher:
+        base = teacher.shape.changed(num_labels=None)
+    elif all(isinstance(section.config.get(name), int) and section.config[name] > 0 for name in _SIZES):
+        sizes = {name: section.config[name] for name in _SIZES}
+        base = Architecture(family="llama", ffn_hidden_size=4 * sizes["hidden_size"], **sizes)
+    else:
+        raise BadInput(f"student needs weights, a nemo_recipe, or a config with {listing(_SIZES)}")
+    if (base.vocab_size or 0) < vocab_size:
+        base = base.changed(vocab_size=-(-vocab_size // 128) * 128)
+    return _configured(base.changed(seq_length=max(base.seq_length, recipe.data.seq_length)), section, "student", launcher)
+
+
+def _with_head(shape: Architecture, recipe: Recipe, teacher: Member | None) -> Architecture:
+    taught = teacher and teacher.shape.num_labels
+    if recipe.task == "language_model":
+        if owner := "teacher" if taught else "student" if shape.num_labels else None:
+            raise BadInput(f"the {owner} is a classifier; set task to single_label, multi_label or regression")
+        return shape
+    if teacher and not taught:
+        raise BadInput(f"task {recipe.task} needs a teacher that is a sequence classifier; train one without a teacher first")
+    count = recipe.num_labels or taught or shape.num_labels or (1 if recipe.task == "regression" else None)
+    if not count or (count == 1 and recipe.task == "single_label"):
+        raise BadInput(f"num_labels is required for task {recipe.task}" + ", and is 2 or more" * bool(count))
+    if taught and count != taught:
+        raise BadInput(f"num_labels={count}, but the teacher's head has {taught} outputs; remove num_labels")
+    names = {key: value for key, value in (teacher.shape.hf_settings if teacher else {}).items() if "label" in key}
+    return shape.changed(num_labels=count, hf_settings=shape.hf_settings | names)
+
+
+def _require_fit(owner: str, shape: Architecture, recipe: Recipe, tokenizer: Tokenizer) -> None:
+    if (shape.vocab_size or 0) < tokenizer.size:
+        raise BadInput(
+            f"the {owner} has {shape.vocab_size} rows in its embedding, and the tokenizer {tokenizer.size} tokens; "
+            f"set `tokenizer` to the {owner}'s, or resize the embedding"
+        )
+    if 0 < shape.learned_positions < recipe.data.seq_length:
+        raise BadInput(f"data.seq_length={recipe.data.seq_length} is more than the {owner}'s {shape.seq_length} positions; lower it")
+    for number, pair in enumerate(recipe.loss.hidden):
+        name = getattr(pair, owner)
+        if (layer_of(name) or 0) >= shape.num_layers:
+            raise BadInput(f"loss.hidden.{number}.{owner}: {name} does not exist; the {owner}'s layers are 0 to {shape.num_layers - 1}")
+        if shape.num_moe_experts and name.endswith("linear_fc2"):
+            raise BadInput(f"loss.hidden.{number}.{owner}: a layer with experts has no linear_fc2; name its mlp")
+
+
+def find_cast(recipe: Recipe, launcher: Launcher, needs_teacher: bool = False) -> Cast:
+    """With `needs_teacher`, a cache does not stand in for the teacher's weights."""
+    section = recipe.student
+    teacher = find_teacher(recipe, launcher, needs_teacher or bool(section.prune and not section.weights))
+    weights = find_weights(section.weights, "student.weights", launcher) if section.weights else None
+    tokenizer, location = _tokenizer(recipe, teacher, weights)
+    if weights:
+        origin = _shape_with(weights, weights.shape, section, "student", launcher)
+    elif section.prune and teacher and (weights := teacher.weights):
+        origin = _shape_with(weights, teacher.shape, section, "student", launcher)
+    else:
+        origin = _random_shape(recipe, teacher, tokenizer.size, launcher)
+    shape = _with_head(pruned_shape(origin, section.prune) if section.prune else origin, recipe, teacher)
+    _require_fit("student", shape, recipe, tokenizer)
+    if teacher:
+        _require_fit("teacher", teacher.shape, recipe, tokenizer)
+    return Cast(tokenizer, location, teacher, Member(shape, weights, origin))

@@ -1,0 +1,85 @@
+"""How much memory the fullest rank needs, by part. docs/cluster.md says how close this comes."""
+
+import dataclasses
+
+from nemo_distill.models.architecture import Architecture
+from nemo_distill.plan.layout import Layout
+from nemo_distill.recipe import Recipe
+
+_CHUNK_LOGITS = {"cpu": 1 << 25, "gpu": 1 << 28}  # as in the fused head
+
+
+def adapter_parameters(shape: Architecture, rank: int) -> int:
+    """Of one layer."""
+    attended = shape.num_attention_heads * shape.head_size
+    attention = 2 * shape.hidden_size + 2 * attended + 2 * shape.groups * shape.head_size
+    mlp = 2 * shape.hidden_size + (2 + shape.gated_linear_unit) * shape.ffn_hidden_size
+    return rank * (attention + mlp * (not shape.num_moe_experts))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stage:
+    """One model on one pipeline rank."""
+
+    shape: Architecture
+    layout: Layout
+    number: int
+
+    @property
+    def is_last(self) -> bool:
+        return self.number == self.layout.pipeline - 1
+
+    @property
+    def layers(self) -> int:
+        return sum(self.layout.layers_by_stage(self.shape.num_layers)[self.number :: self.layout.pipeline])
+
+    @property
+    def parameters(self) -> float:
+        shape, layout = self.shape, self.layout
+        experts = (shape.num_moe_experts or 0) * (2 + shape.gated_linear_unit) * (shape.expert_size or 0) * shape.hidden_size
+        layer = shape.layer_parameters - experts + experts / layout.expert
+        has_head = self.is_last and not shape.num_labels and not (shape.tied and layout.pipeline == 1)
+        return (self.layers * layer + ((self.number == 0) + has_head) * shape.embedding_parameters) / layout.tensor
+
+    def layer_activations(self, recompute: str = "none") -> float:
+        """Numbers that one layer keeps for each token."""
+        shape, layout = self.shape, self.layout
+        residual = shape.hidden_size / (layout.tensor if layout.sequence else 1)
+        if recompute == "full":
+            return residual
+        queries, keys = shape.num_attention_heads * shape.head_size, shape.groups * shape.head_size
+        attention = 2 * queries + 2 * keys if recompute == "selective" else 2 * queries + 2 * keys * layout.context
+        inner = shape.expert_size * shape.moe_router_topk if shape.expert_size else shape.ffn_hidden_size
+        return 4 * residual + (attention + (4 if shape.gated_linear_unit else 2) * inner) / layout.tensor
+
+
+def _on_stage(recipe: Recipe, student: _Stage, teacher: _Stage | None, size: int, trains: bool) -> dict[str, float]:
+    layout, shape, train = student.layout, student.shape, recipe.train
+    tokens = train.micro_batch_size * recipe.data.seq_length / layout.context
+    parts = {"student" if trains else "teacher": student.parameters * size}
+    parts["teacher"] = teacher.parameters * size if teacher else parts.get("teacher", 0)
+    passing = tokens * size * max(model.layer_activations() for model in (student, teacher) if model)
+    width = (shape.vocab_size or 0) / layout.tensor * (student.is_last and not shape.num_labels)
+    head = min(tokens * width, _CHUNK_LOGITS[layout.accelerator]) * size * (1 + bool(teacher))
+    if not trains:
+        return parts | {"activations": passing, "head": 3 * head}
+    lora = recipe.student.lora
+    trained = student.layers * adapter_parameters(shape, lora.rank) / layout.tensor if lora else student.parameters
+    micro_batches = train.global_batch_size // (train.micro_batch_size * layout.data)
+    ahead = layout.pipeline - student.number + (layout.pipeline - 1) / layout.virtual_pipeline if layout.virtual_pipeline else layout.pipeline - student.number
+    kept = min(ahead, micro_batches) * student.layers * tokens * size * student.layer_activations(train.recompute)
+    return parts | {
+        "gradients": trained * 4,
+        "optimizer": trained * (8 if size == 4 else 12) / (layout.data * layout.context),
+        "activations": kept + passing,
+        "head": head + (0 if lora else width * shape.hidden_size * (4 + size)),
+    }
+
+
+def memory_by_part(recipe: Recipe, layout: Layout, precision: str, models: list[Architecture], trains: bool) -> dict[str, int]:
+    """Bytes, for the student and perhaps a live teacher; or, if it does not train, for one model that only runs."""
+    by_stage = []
+    for number in range(layout.pipeline):
+        first, *others = (_Stage(shape, layout, number) for shape in models)
+        by_stage.append(_on_stage(recipe, first, others[0] if others else None, 2 if precision == "bf16" else 4, trains))
+    return {name: round(size) for name, size in max(by_stage, key=lambda parts: sum(parts.values())).items() if size}

@@ -1,0 +1,111 @@
+"""A recipe checked against its models, data and machine, with every default filled in."""
+
+import dataclasses
+from collections.abc import Callable
+
+from nemo_distill.cache.folder import TeacherCache
+from nemo_distill.data.corpus import Corpus
+from nemo_distill.data.forms import RowMaker
+from nemo_distill.data.survey import Survey
+from nemo_distill.errors import BadInput
+from nemo_distill.launch.launcher import Launcher
+from nemo_distill.models.architecture import Architecture
+from nemo_distill.models.hf_config import hf_config
+from nemo_distill.plan.cast import Cast, find_cast
+from nemo_distill.plan.job import Job, Loaded
+from nemo_distill.plan.layout import Demands, Layout
+from nemo_distill.plan.memory import memory_by_part
+from nemo_distill.plan.placement import place, precision_for
+from nemo_distill.plan.targets import targets_from, teacher_cache
+from nemo_distill.recipe import Recipe
+from nemo_distill.runs.continuation import has_progress
+from nemo_distill.runs.folder import RunFolder
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    """Resolved."""
+    cast: Cast
+    demands: Demands
+    layout: Layout
+    survey: Survey
+    targets_from: str
+    steps: int | None
+    """Unknown for `train.epochs` over a source whose size is unknown."""
+
+    @property
+    def corpus(self) -> Corpus:
+        assert self.survey.corpus
+        return self.survey.corpus
+
+    @property
+    def resident(self) -> list[Architecture]:
+        """The models that are in memory together."""
+        return [shape for owner, shape in self.demands.models.items() if owner in ("student", "teacher")]
+
+    def memory(self, layout: Layout | None = None) -> dict[str, int]:
+        return memory_by_part(self.recipe, layout or self.layout, self.recipe.train.precision, self.resident, self.demands.trains)
+
+    def cache(self, read_weights: bool = True) -> TeacherCache | None:
+        if not (self.recipe.teacher and self.recipe.teacher.cache):
+            return None
+        return teacher_cache(self.recipe, self.cast, self.survey.corpus, read_weights)
+
+    def job_for(self, model: Loaded) -> Job:
+        """A job that runs one model forward."""
+        return Job(self.recipe, self.layout, self.corpus, self.cast.tokenizer.size, model).without_learning()
+
+
+def _demands(recipe: Recipe, cast: Cast, command: str) -> Demands:
+    is_cached = bool(recipe.teacher and recipe.teacher.cache)
+    if command == "cache":
+        if not (is_cached and cast.teacher):
+            raise BadInput("teacher.cache.path is required by `cache`; set it to a new folder")
+        return Demands({"teacher": cast.teacher.shape}, recipe, trains=False)
+    if recipe.export.hf:
+        hf_config(cast.student.shape, recipe.task)
+    models = {"student": cast.student.shape} | ({"teacher": cast.teacher.shape} if cast.teacher and not is_cached else {})
+    if recipe.student.prune and recipe.student.prune.sizes and cast.student.origin:
+        models["uncut student"] = cast.student.origin
+    return Demands(models, recipe)
+
+
+def _resolved(given: Recipe, cast: Cast, layout: Layout, source: str, steps: int | None) -> Recipe:
+    recipe, folder = given.model_copy(deep=True), RunFolder.of(given)
+    train, optim = recipe.train, recipe.optim
+    # A run keeps the defaults that it started with, on another machine and when it is made longer.
+    if has_progress(folder):
+        earlier = folder.recipe()
+        train.precision = earlier.train.precision if train.precision == "auto" else train.precision
+        optim.warmup_steps = earlier.optim.warmup_steps if optim.warmup_steps is None else optim.warmup_steps
+    train.precision = precision_for(recipe, layout.accelerator)  # type: ignore[assignment]
+    optim.min_lr = optim.lr / 10 if optim.min_lr is None else optim.min_lr
+    if steps:
+        optim.warmup_steps = steps // 20 if optim.warmup_steps is None else optim.warmup_steps
+        train.eval_every, train.save_every = (every or -(-steps // 10) for every in (train.eval_every, train.save_every))
+    recipe.parallel.nodes, recipe.parallel.devices = layout.nodes, layout.devices
+    recipe.tokenizer, recipe.num_labels = cast.tokenizer_location, cast.student.shape.num_labels
+    if source == "labels":
+        recipe.loss.logits.weight = 0.0
+    return recipe
+
+
+def row_maker(recipe: Recipe, cast: Cast) -> RowMaker:
+    return RowMaker(cast.tokenizer, recipe.task, cast.student.shape.num_labels)
+
+
+def make_plan(
+    recipe: Recipe, launcher: Launcher, look_at_data: Callable[[RowMaker], Survey], command: str = "run", elsewhere: bool = False
+) -> Plan:
+    """What is quick to check comes first. `elsewhere`: the work will be done on another machine."""
+    cast = find_cast(recipe, launcher, needs_teacher=command == "cache")
+    demands = _demands(recipe, cast, command)
+    layout = place(demands, launcher.task, elsewhere)
+    survey = look_at_data(row_maker(recipe, cast))
+    source = targets_from(recipe, survey.columns, survey.validation_columns)
+    steps, train = recipe.train.steps, recipe.train
+    if train.epochs and survey.sequences:
+        sequences = survey.corpus.sequences_in(train.epochs) if survey.corpus else round(train.epochs * survey.sequences)
+        steps = -(-sequences // train.global_batch_size)
+    return Plan(_resolved(recipe, cast, layout, source, steps), cast, demands, layout, survey, source, steps)

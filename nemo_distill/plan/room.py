@@ -1,0 +1,102 @@
+"""Whether a plan fits on the disk and in memory."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+
+from nemo_distill.errors import BadInput
+from nemo_distill.launch.hardware import gpus, main_memory
+from nemo_distill.plan.layout import Layout
+from nemo_distill.plan.memory import adapter_parameters
+from nemo_distill.plan.plan import Plan
+from nemo_distill.runs.folder import RunFolder
+
+_USABLE = 0.92  # of a GPU; the rest goes to CUDA, NCCL and fragmentation
+_CPU_RANK = 300 << 20  # what a forked rank holds beside its tensors
+
+
+def in_units(size: float) -> str:
+    unit, name = next((unit, name) for unit, name in ((2**40, "TiB"), (2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")) if size >= unit or unit == 2**10)
+    return f"{size / unit:.1f} {name}"
+
+
+def run_size(plan: Plan) -> int:
+    """The most that the run folder holds: the checkpoints, one being written, and the exports."""
+    recipe, shape = plan.recipe, plan.cast.student.shape
+    lora, size = recipe.student.lora, 2 if recipe.train.precision == "bf16" else 4
+    trained = shape.num_layers * adapter_parameters(shape, lora.rank) if lora else shape.parameters
+    checkpoint, exports = trained * (14 if size == 2 else 12), shape.parameters * size * (1 + recipe.export.hf)
+    saves = -(-(plan.steps or 10) // (recipe.train.save_every or 1))
+    kept = min(saves, recipe.train.keep_checkpoints)
+    return kept * checkpoint + max(checkpoint * (saves > kept), exports)
+
+
+def cache_size(plan: Plan) -> int | None:
+    cache = plan.cache(read_weights=False)
+    return cache and plan.survey.target_tokens and plan.survey.target_tokens * 4 * cache.settings["k"]
+
+
+def require_disk(plan: Plan) -> None:
+    if plan.demands.trains:
+        key, folder, size = "output_dir", RunFolder.of(plan.recipe).path, run_size(plan)
+        remedy = "lower train.keep_checkpoints"
+    else:
+        assert plan.recipe.teacher and plan.recipe.teacher.cache
+        key, folder, size = "teacher.cache.path", Path(plan.recipe.teacher.cache.path), cache_size(plan) or 0
+        remedy = "lower teacher.cache.k"
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if not nearest.is_dir():
+        raise BadInput(f"{key}: {nearest} is a file; give a folder")
+    held = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    if size - held > (free := shutil.disk_usage(nearest).free):
+        raise BadInput(f"{key}: {folder} needs {in_units(size - held)} more, and {in_units(free)} are free; make room, or {remedy}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    """A plan's memory against what a rank has."""
+
+    plan: Plan
+    gpu_memory: float | None = None
+    """In bytes. Default: that of this machine's GPUs, or else 80 GiB."""
+
+    @property
+    def is_known(self) -> bool:
+        return self.plan.layout.accelerator == "cpu" or bool(self.gpu_memory or gpus().memory)
+
+    def capacity(self, layout: Layout) -> float:
+        if layout.accelerator == "cpu":
+            return main_memory() / layout.devices - _CPU_RANK
+        return _USABLE * (self.gpu_memory or gpus().memory or 80 * 2**30)
+
+    def fits(self, layout: Layout) -> bool:
+        return sum(self.plan.memory(layout).values()) <= self.capacity(layout)
+
+    def problem(self) -> str | None:
+        plan, layout = self.plan, self.plan.layout
+        if self.fits(layout):
+            return None
+        need = f"a rank needs about {in_units(sum(plan.memory().values()))}, and has {in_units(self.capacity(layout))}"
+        return f"{need}; {self._remedy()}"
+
+    def _remedy(self) -> str:
+        plan, layout = self.plan, self.plan.layout
+        leaner = plan.recipe.model_copy(deep=True)
+        leaner.train.micro_batch_size, leaner.train.recompute = 1, "full"
+        lean = dataclasses.replace(plan, recipe=leaner, demands=dataclasses.replace(plan.demands, recipe=leaner))
+        options = [(self, ""), (dataclasses.replace(self, plan=lean), " train.micro_batch_size=1 train.recompute=full")]
+        sizes = [layout]
+        while layout.accelerator == "gpu" and sizes[-1].ranks < 512:
+            last = sizes[-1]
+            grown = {"devices": 2 * last.devices} if last.devices <= 4 else {"nodes": 2 * last.nodes}
+            sizes.append(dataclasses.replace(last, **grown))  # type: ignore[arg-type]
+        for size in sizes:
+            for fit, settings in options:
+                if found := fit.plan.demands.nearest(size, resize=False, accept=fit.fits):
+                    return f"this fits: {(found[0].overrides_from(layout) + settings).strip()}"
+        return "use a larger machine, teacher.cache, student.lora or a shorter data.seq_length"
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Beyond what an error of the estimate could explain."""
+        return self.is_known and sum(self.plan.memory().values()) > 1.35 * self.capacity(self.plan.layout)

@@ -1,0 +1,83 @@
+"""What a recipe's `weights` and `nemo_recipe` stand for, from configs alone."""
+
+import dataclasses
+import importlib.metadata
+import json
+from pathlib import Path
+from typing import Any
+
+from nemo_distill.data.tokenizer import has_tokenizer
+from nemo_distill.errors import BadInput
+from nemo_distill.hub import local_folder
+from nemo_distill.launch.launcher import Launcher
+from nemo_distill.models.architecture import Architecture
+from nemo_distill.models.hf_config import read_architecture
+from nemo_distill.models.hf_tensors import require_whole, weight_files
+from nemo_distill.recipe.values import HUB
+from nemo_distill.runs.folder import RunFolder
+from nemo_distill.storage import digest, digest_files, home, write_json
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    location: str
+    key: str
+    folder: Path
+    is_nemo: bool
+    shape: Architecture
+    """As stored."""
+    tokenizer: str | None
+
+    @property
+    def is_on_hub(self) -> bool:
+        return self.location.startswith(HUB)
+
+    def fingerprint(self) -> str:
+        """Equal for the same weights wherever they lie. Local files are read once for it."""
+        if self.is_on_hub:
+            return digest(self.folder.name)  # the commit
+        files = sorted((self.folder / "weights").glob("*.distcp")) if self.is_nemo else weight_files(self.folder)
+        return digest_files(files or sorted(path for path in (self.folder / "weights").rglob("*") if path.is_file()))
+
+
+def ask_nemo(launcher: Launcher, question: str, *arguments: object, about: object = None) -> Any:
+    """The answer of a function of `nemo_files`. It needs NeMo imported, which is slow, so it is remembered."""
+    versions = [importlib.metadata.version("nemo-toolkit"), sorted(Architecture.model_fields)]
+    memo = home() / "descriptions" / digest(question, arguments[:1], about, versions)
+    if not memo.exists():
+        write_json(memo, launcher.alone(f"nemo_distill.models.nemo_files:{question}", *arguments))
+    return json.loads(memo.read_bytes())
+
+
+def _of_run(run: RunFolder, location: str, key: str) -> Weights:
+    record = run.record()
+    if record.exported_step is None or not (run.path / "student").is_dir():
+        raise BadInput(f"{key}: the run {location} has no student/ yet; finish it, or use `nemo-distill export`")
+    return Weights(location, key, run.path / "student", True, record.student, str(run.path / "tokenizer"))
+
+
+def _of_checkpoint(folder: Path, location: str, key: str, launcher: Launcher) -> Weights:
+    if not (folder / "weights" / "metadata.json").exists():
+        raise BadInput(f"{key}: {folder} has no weights/metadata.json; copy the whole checkpoint")
+    files = [path for path in (folder / "context" / "io.json", folder / "weights" / ".metadata") if path.exists()]
+    found = ask_nemo(launcher, "describe_checkpoint", folder, key, about=digest_files(files))
+    tokenizer = found["tokenizer"]
+    tokenizer = tokenizer if tokenizer is None or tokenizer.startswith(HUB) else str(folder / tokenizer)
+    return Weights(location, key, folder, True, Architecture(**found["architecture"]), tokenizer)
+
+
+def find_weights(location: str, key: str, launcher: Launcher) -> Weights:
+    folder = local_folder(location, key)
+    if (run := RunFolder(folder)).is_started:
+        return _of_run(run, location, key)
+    if (folder / "context").is_dir():
+        return _of_checkpoint(folder, location, key, launcher)
+    if not (folder / "config.json").exists():
+        raise BadInput(
+            f"{key}: {location} is not a Hugging Face model (config.json), a NeMo 2 checkpoint (context/ and weights/) "
+            "or a run folder; give one of those"
+        )
+    shape = read_architecture(folder, key)
+    if not location.startswith(HUB):
+        require_whole(folder, shape, key)
+    return Weights(location, key, folder, False, shape, location if has_tokenizer(folder) else None)

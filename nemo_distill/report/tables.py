@@ -1,0 +1,38 @@
+"""What commands print when they are done."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from nemo_distill.report.terminal import console
+from nemo_distill.report.verdict import verdict
+from nemo_distill.runs.folder import RunFolder
+
+_RESULTS = {"student": "NeMo student", "hf": "Hugging Face model", "adapter": "PEFT adapter", "report.html": "Report"}
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: bool = True) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_header=any(headings), pad_edge=False, show_lines=not numbers)
+    for number, heading in enumerate(headings):
+        table.add_column(Text(heading), justify="right" if number and numbers else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    console().print(table, soft_wrap=False)
+
+
+def print_facts(facts: Iterable[tuple[str, object]]) -> None:
+    for name, value in facts:
+        console().print(f"{name:<20}{value}")
+
+
+def print_results(folder: Path) -> None:
+    print_facts((label, folder / name) for name, label in _RESULTS.items() if (folder / name).exists())
+
+
+def print_outcome(folder: RunFolder) -> None:
+    figures = verdict(folder.record(), folder.metrics.rows("validation"))
+    print_table(("", "Before", "After", "Teacher"), ((f.label, f.before, f.after, f.teacher) for f in figures))
+    print_results(folder.path)

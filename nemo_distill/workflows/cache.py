@@ -1,0 +1,45 @@
+"""`cache`: run the teacher alone, and store what the student will need of it."""
+
+from nemo_distill.cache.folder import SPLITS, TeacherCache
+from nemo_distill.launch.launcher import Launcher, lead
+from nemo_distill.launch.server import server_for
+from nemo_distill.launch.tasks import deadline
+from nemo_distill.plan.placement import accelerator_for
+from nemo_distill.plan.plan import Plan
+from nemo_distill.plan.room import in_units
+from nemo_distill.recipe import Recipe
+from nemo_distill.report.terminal import Display, console
+from nemo_distill.storage import built_once, home, locked
+from nemo_distill.workflows import starting
+from nemo_distill.workflows.workshop import Workshop
+
+
+def _fill(plan: Plan, cache: TeacherCache, shop: Workshop, until: float) -> None:
+    teacher = plan.cast.teacher
+    assert teacher and teacher.weights
+    cache.start({"weights": teacher.weights.location, "architecture": teacher.shape.model_dump(mode="json")})
+    built_once(cache.path / "tokenizer", plan.cast.tokenizer.pretrained.save_pretrained)
+    if any(map(cache.missing, SPLITS)):
+        job = plan.job_for(starting.loaded(teacher, shop))
+        shop.launcher.logs = cache.path / "logs"
+        shop.on_ranks("training.caching:fill_cache", job, cache, until, can_stop=True)
+    size = sum(file.stat().st_size for file in cache.path.glob("*.safetensors"))
+    targets = sum(getattr(plan.corpus, split).statistics["target_tokens"] for split in SPLITS)
+    shop.display.say(f"The cache in {cache.path} is whole: {targets:,} target tokens in {in_units(size)}, {size / targets:.1f} bytes each")
+
+
+def fill_cache(recipe: Recipe) -> None:
+    until = deadline(recipe.train.time_limit)
+    server_for(accelerator_for(recipe))
+
+    def work(launcher: Launcher) -> None:
+        with Display(console()) as display:
+            shop = Workshop(launcher, display)
+            plan = shop.plan(recipe, "cache")
+            shop.require_room(plan)
+            cache = plan.cache()
+            assert cache
+            with locked(cache.path / ".lock", f"another process is filling {cache.path}; wait for it"):
+                _fill(plan, cache, shop, until)
+
+    lead(work, home() / "logs")

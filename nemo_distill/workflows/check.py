@@ -1,0 +1,79 @@
+"""`check`: all that can be known before a GPU is booked, from configs and a sample of the data."""
+
+from collections.abc import Iterator
+
+from nemo_distill.data.survey import survey
+from nemo_distill.errors import BadInput
+from nemo_distill.launch.launcher import Launcher
+from nemo_distill.models.architecture import Architecture
+from nemo_distill.plan.plan import Plan, make_plan
+from nemo_distill.plan.room import Fit, cache_size, in_units, require_disk, run_size
+from nemo_distill.recipe import Recipe
+from nemo_distill.report.tables import print_facts, print_table
+from nemo_distill.report.terminal import console
+from nemo_distill.runs.continuation import require_continuable
+from nemo_distill.runs.folder import RunFolder
+from nemo_distill.storage import home
+from nemo_distill.workflows.run import inputs_of
+
+
+def checked_plan(recipe: Recipe, command: str, elsewhere: bool, cache_may_be_missing: bool) -> Plan:
+    plan = make_plan(recipe, Launcher(home() / "logs"), lambda maker: survey(recipe.data, maker), command, elsewhere)
+    require_disk(plan)
+    if command == "run":
+        require_continuable(RunFolder.of(recipe), plan.recipe, inputs_of(plan, read_weights=False))
+    if cache := plan.cache(read_weights=False):
+        must_be_whole = command == "run" and not cache_may_be_missing
+        if must_be_whole and plan.survey.corpus:
+            cache.require_whole()
+        elif must_be_whole or cache.recorded():
+            cache.require_current()
+    return plan
+
+
+def _described(shape: Architecture) -> str:
+    experts = f", {shape.num_moe_experts} experts" if shape.num_moe_experts else ""
+    return f"{shape.parameters:,} parameters ({shape.family}, {shape.num_layers} layers of {shape.hidden_size}{experts})"
+
+
+def _facts(plan: Plan, fit: Fit) -> Iterator[tuple[str, object]]:
+    recipe, train, about = plan.recipe, plan.recipe.train, "" if plan.survey.exact else "about "
+    if plan.cast.teacher:
+        yield "Teacher", _described(plan.cast.teacher.shape)
+    yield "Student", _described(plan.cast.student.shape)
+    yield "Tokenizer", f"{recipe.tokenizer}, {plan.cast.tokenizer.size:,} tokens"
+    yield "Layout", f"{plan.layout}, {train.precision}"
+    if plan.demands.trains:
+        each = train.global_batch_size // (train.micro_batch_size * plan.layout.data)
+        yield "Batch", f"{train.global_batch_size} × {recipe.data.seq_length} tokens; a rank takes {each} × {train.micro_batch_size} sequences"
+        tokens = plan.steps and plan.steps * train.global_batch_size * recipe.data.seq_length
+        yield "Length", f"{about * bool(train.epochs)}{plan.steps:,} steps, up to {tokens:,} tokens" if tokens else f"{train.epochs} epochs"
+        yield "Disk", f"up to {in_units(run_size(plan))} in {recipe.output_dir}"
+    if cache := plan.cache(read_weights=False):
+        size, state = cache_size(plan), "" if cache.recorded() else "; to be filled by `nemo-distill cache`"
+        yield "Teacher cache", f"{about + in_units(size) if size else 'of unknown size'} in {cache.path}{state}"
+    parts, assumed = plan.memory(), "" if fit.is_known else " (a GPU of 80 GiB is assumed)"
+    yield "Memory of a rank", f"{in_units(sum(parts.values()))} of {in_units(fit.capacity(plan.layout))} usable{assumed}"
+    yield from ((f"  {name}", in_units(size)) for name, size in parts.items())
+
+
+def _sources(plan: Plan) -> Iterator[tuple[str, ...]]:
+    about, train = "" if plan.survey.exact else "about ", plan.recipe.train
+    seen = plan.steps and plan.steps * train.global_batch_size
+    if train.epochs and plan.survey.sequences:
+        seen = round(train.epochs * plan.survey.sequences)
+    for source in plan.survey.sources:
+        passes = seen and source.share and source.sequences and seen * source.share / source.sequences
+        yield source.name, f"{about}{source.tokens:,}" if source.tokens else "unknown", f"{about}{passes:.3g}" if passes else "unknown"
+
+
+def check(recipe: Recipe, command: str, gpu_gibibytes: float | None) -> None:
+    for_cluster = recipe.parallel.nodes > 1 or bool(recipe.slurm.model_fields_set and recipe.slurm != type(recipe.slurm)())
+    elsewhere = for_cluster or recipe.train.accelerator == "gpu" or bool(gpu_gibibytes)
+    plan = checked_plan(recipe, command, elsewhere, cache_may_be_missing=True)
+    fit = Fit(plan, gpu_gibibytes and gpu_gibibytes * 2**30)
+    print_facts(_facts(plan, fit))
+    print_table(("Source", "Tokens", "Passes"), _sources(plan))
+    if problem := fit.problem():
+        raise BadInput(problem + ("" if fit.is_known else ". For other GPUs than 80 GiB ones, give --gpu-memory"))
+    console().print("All checks passed.")

@@ -1,0 +1,129 @@
+"""`eval`: a run's student against its teacher, on the run's validation data or on any other."""
+
+import contextlib
+import dataclasses
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nemo_distill.data.corpus import Corpus, prepare_corpus
+from nemo_distill.data.forms import RowMaker
+from nemo_distill.data.rows import NO_TARGET
+from nemo_distill.data.tokenizer import Tokenizer
+from nemo_distill.launch.launcher import Launcher, lead
+from nemo_distill.launch.server import server_for
+from nemo_distill.plan.cast import Cast, Member, find_teacher
+from nemo_distill.plan.job import Job, Loaded
+from nemo_distill.plan.layout import Demands
+from nemo_distill.plan.placement import accelerator_for, place
+from nemo_distill.plan.targets import teacher_cache
+from nemo_distill.hub import local_folder
+from nemo_distill.recipe import Recipe
+from nemo_distill.report.tables import print_table
+from nemo_distill.report.terminal import Display, console
+from nemo_distill.runs.folder import RunFolder
+from nemo_distill.workflows import starting
+from nemo_distill.workflows.export import chosen_step, export_step
+from nemo_distill.workflows.workshop import Workshop
+
+_ON_THIS_MACHINE = ("parallel.nodes=null", "parallel.devices=null")
+_OPENING = 32  # tokens of a text that serve as a prompt
+
+
+@dataclasses.dataclass(frozen=True)
+class Prompts:
+    texts: Sequence[str]
+    """If there are none, `count` are taken from the validation data."""
+    count: int
+    new_tokens: int
+
+    def tokens(self, tokenizer: Tokenizer, corpus: Corpus) -> list[list[int]]:
+        pretrained = tokenizer.pretrained
+        if self.texts and tokenizer.has_template:
+            return [pretrained.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True) for text in self.texts]
+        if self.texts:
+            return [pretrained(text).input_ids or [tokenizer.end_token] for text in self.texts]
+        segments = [segment for sequence in corpus.validation.between(0, self.count) for segment in sequence.segments]
+        firsts = [(segment, int(np.argmax(segment.labels != NO_TARGET))) for segment in segments[: self.count]]
+        return [segment.tokens[: first + 1 if first else min(_OPENING, len(segment.tokens) // 2 + 1)].tolist() for segment, first in firsts]
+
+
+@contextlib.contextmanager
+def _student(folder: RunFolder, shop: Workshop) -> Iterator[tuple[int, Path]]:
+    """The newest student, and its step."""
+    exported = folder.record().exported_step
+    if exported and exported >= max(folder.checkpoint_steps(), default=0) and (folder.path / "student").is_dir():
+        yield exported, folder.path / "student"
+        return
+    with tempfile.TemporaryDirectory(dir=folder.path, prefix=".eval-") as scratch:
+        export_step(folder, step := chosen_step(folder, None), Path(scratch), shop)
+        yield step, Path(scratch) / "student"
+
+
+def _job(recipe: Recipe, cast: Cast, student: Path, shop: Workshop) -> Job:
+    """The live teacher is preferred to its cache, except where it was shown a context."""
+    teacher, shape = cast.teacher, cast.student.shape
+    maker = RowMaker(cast.tokenizer, recipe.task, shape.num_labels)
+    corpus = prepare_corpus(recipe.data, maker, shop.display.tokenising, validation_only=True)
+    cache, source = None, "teacher" if teacher else "rows" if corpus.validation.rows_with("logprobs_indices") else "labels"
+    if teacher and recipe.teacher and recipe.teacher.cache and (not teacher.weights or corpus.validation.rows_with("teacher_tokens")):
+        corpus = prepare_corpus(recipe.data, maker, shop.display.tokenising)
+        cache, source, teacher = teacher_cache(recipe, cast, corpus, read_weights=True), recipe.teacher.cache.mode, None
+        cache.require_whole()
+    elif corpus.validation.rows_with("teacher_tokens"):
+        shop.display.say("The rows' `context` is not shown to the teacher: that needs teacher.cache.")
+    models = {"student": shape} | ({"teacher": teacher.shape} if teacher else {})
+    layout = place(Demands(models, recipe, trains=False), shop.launcher.task)
+    live = teacher and starting.loaded(teacher, shop)
+    job = Job(recipe, layout, corpus, cast.tokenizer.size, Loaded(shape, student, "the run's student"), live, cache, False, source)
+    return job.without_learning()
+
+
+def _evaluate(folder: RunFolder, recipe: Recipe, prompts: Prompts, shop: Workshop) -> dict[str, Any]:
+    tokenizer = Tokenizer(folder.path / "tokenizer", recipe.trust_remote_code, recipe.data.chat_template)
+    teacher = find_teacher(recipe, shop.launcher, needs_weights=False)
+    if teacher and teacher.weights and teacher.weights.tokenizer:
+        theirs = Tokenizer(local_folder(teacher.weights.tokenizer, "teacher.weights"), recipe.trust_remote_code)
+        tokenizer.require_agreement(theirs, "teacher")
+    with _student(folder, shop) as (step, student):
+        job = _job(recipe, Cast(tokenizer, str(tokenizer.folder), teacher, Member(folder.record().student)), student, shop)
+        asked = prompts.tokens(tokenizer, job.corpus) if recipe.task == "language_model" else []
+        ends = job.student.shape.hf_settings.get("generation", {}).get("eos_token_id") or []
+        ends = {tokenizer.pretrained.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        figures, written = shop.on_ranks("training.validation:evaluate", job, asked, prompts.new_tokens, ends)
+    texts = {owner: tokenizer.pretrained.batch_decode(rows) for owner, rows in ({"prompt": asked} | written).items()}
+    samples = [{owner: column[number] for owner, column in texts.items()} for number in range(len(asked))]
+    return {"step": step} | figures | {"continuations": samples}
+
+
+def _print(result: dict[str, Any]) -> None:
+    columns = {f"step {result['step']}": result} | result.get("channels", {})
+    names = [name for name, value in result.items() if isinstance(value, int | float) and name != "step"]
+
+    def cell(value: float | None) -> str:
+        return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+
+    labels = {"kl": f"kl (from {result['kl_from']})"} if "kl_from" in result else {}
+    print_table(("", *columns), ((labels.get(name, name), *(cell(row.get(name)) for row in columns.values())) for name in names))
+    if samples := result["continuations"]:
+        print_table([owner.title() for owner in samples[0]], (list(sample.values()) for sample in samples), numbers=False)
+
+
+def evaluate(run: Path, overrides: Sequence[str], prompts: Prompts, as_json: bool) -> None:
+    folder = RunFolder.existing(run)
+    recipe = folder.recipe(*_ON_THIS_MACHINE, *overrides)
+    server_for(accelerator_for(recipe))
+
+    def work(launcher: Launcher) -> None:
+        with Display(console(stderr=True)) as display:
+            result = _evaluate(folder, recipe, prompts, Workshop(launcher, display))
+        if as_json:
+            print(json.dumps(result, indent=1))
+        else:
+            _print(result)
+
+    lead(work, folder.logs)
