@@ -1,5 +1,6 @@
 """The `data` section."""
 
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,8 +23,8 @@ class Source(Section):
     """The source's share of the training tokens. Default: its size."""
     channel: str | None = None
     """Report metrics under this name, for rows that name no channel of their own."""
-    fields: dict[str, str] = {}
-    """Row fields and the columns that hold them, such as `{prompt: question, completion: answer}`."""
+    fields: dict[str, str] = Field(default_factory=dict)
+    """Row fields and the columns that hold them, such as `{prompt: question}`; `""` leaves a field out."""
     documents: Literal["line", "paragraph", "file"] = "line"
     """What one row of a plain text file is."""
     split: str | None = None
@@ -70,7 +71,7 @@ class Data(Section):
 
     @model_validator(mode="after")
     def _weights_make_sense(self) -> "Data":
-        shares = [source.weight for source in self.train if source.weight]
+        shares = [Fraction(str(source.weight)) for source in self.train if source.weight]
         if len(shares) < len(self.train) and sum(shares) >= 1:
             raise about_key("train", "the weights leave no share for the sources without one; give each a weight")
         if any(source.weight for source in self.validation or []):

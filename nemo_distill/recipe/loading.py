@@ -1,16 +1,17 @@
 """From a file and `key.path=value` overrides to a Recipe, with errors that say where they are."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from nemo_distill.errors import BadInput
+from nemo_distill.recipe.data import Source
 from nemo_distill.recipe.schema import Recipe
-from nemo_distill.recipe.values import CommandLineText
+from nemo_distill.recipe.values import CommandLineText, Section
 from nemo_distill.recipe.yaml_file import KeyPath, parse_yaml, read_mapping
 
 
@@ -44,9 +45,9 @@ def _copied(value: Any, text: type[str]) -> Any:
 
 def _apply(document: dict[str, Any], override: str) -> KeyPath:
     name, equals, text = override.partition("=")
-    if not equals or not all(name.split(".")):
+    if not equals or not all(name.split(".")) or name[0].isdecimal():
         raise BadInput(f"{override!r} is not an override; write key.path=value, such as optim.lr=3e-4")
-    key: KeyPath = tuple(int(part) if part.isdecimal() else part for part in name.split("."))
+    key: KeyPath = tuple(int(part) if part.isdecimal() and len(part) < 10 else part for part in name.split("."))
     value = _copied(parse_yaml(text, f"override {override!r}")[0], CommandLineText)
     document.update(_with_value(document, key, value, override))
     return key
@@ -59,8 +60,9 @@ def _with_value(node: Any, key: KeyPath, value: Any, override: str) -> Any:
         items = node if isinstance(node, list) else [] if node is None else [node]
         if index >= len(items):
             raise BadInput(f"override {override!r}: there is no item {index}; the list has {len(items)}, from 0")
-        item = {"path": items[index]} if isinstance(items[index], str) and key[1:] else items[index]
-        return [*items[:index], _with_value(item, key[1:], value, override), *items[index + 1 :]]
+        return [*items[:index], _with_value(items[index], key[1:], value, override), *items[index + 1 :]]
+    if isinstance(node, str) and index in Source.model_fields:
+        node = {"path": node}
     if not isinstance(node, dict | None):
         hint = "give the item's number, as in data.train.0.weight" if isinstance(node, list) else "set it as a whole"
         raise BadInput(f"override {override!r}: what holds {index!r} is not a mapping; {hint}")
@@ -68,11 +70,23 @@ def _with_value(node: Any, key: KeyPath, value: Any, override: str) -> Any:
     return node | {index: _with_value(node.get(index), key[1:], value, override)}
 
 
+def _homes(section: type[Section], name: str, prefix: str = "") -> Iterator[str]:
+    """The dotted keys that end in `name`, for a key that stands in the wrong section."""
+    for key, field in section.model_fields.items():
+        if key == name:
+            yield prefix + key
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from _homes(kind, name, f"{prefix}{key}.")
+
+
 def _describe(problem: ErrorDetails, places: dict[KeyPath, str], file: str) -> str:
     key: KeyPath = problem["loc"]
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "about_key":
         key = (*key, problem["ctx"]["key"])
+        if message.startswith("unknown key; use") and (homes := list(_homes(Recipe, str(key[-1])))):
+            message = f"unknown key; did you mean {' or '.join(map(repr, homes[:3]))}?"
     elif problem["type"] == "missing":
         message = "is required; add it"
     elif problem["type"] == "model_type":

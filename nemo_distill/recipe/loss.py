@@ -21,6 +21,13 @@ def layer_of(module_name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def _no_hidden_states(name: object) -> str:
+    return (
+        f"{name!r} is not a module that gives hidden states; use decoder.layers.N (or its self_attention or mlp), "
+        "decoder.final_layernorm or embedding"
+    )
+
+
 class Logits(Section):
     weight: float = Field(default=1.0, ge=0)
     """Weight of the teacher's term. At 0 the teacher is used in validation alone."""
@@ -71,17 +78,14 @@ class Hidden(Section):
     @classmethod
     def _gives_hidden_states(cls, name: str) -> str:
         if not _TAP.fullmatch(name):
-            raise ValueError(
-                f"{name!r} is not a module that gives hidden states; use decoder.layers.N (or its self_attention or "
-                "mlp), decoder.final_layernorm or embedding"
-            )
+            raise ValueError(_no_hidden_states(name))
         return name
 
 
 class Loss(Section):
     logits: Logits = Field(default_factory=Logits)
     lm: LanguageModel = Field(default_factory=LanguageModel)
-    hidden: list[Hidden] = []
+    hidden: list[Hidden] = Field(default_factory=list)
     """Pairs of modules whose outputs are compared."""
     balance: Literal["fixed", "nemo"] = "fixed"
     """`fixed` adds the terms by their weights; `nemo` rescales them to one another in each micro-batch."""
@@ -140,19 +144,25 @@ def _from_kd_config(path: Path) -> dict[str, Any]:
     skip_lm = {"true": True, "yes": True, "false": False, "no": False}.get(str(kd["skip_lm_loss"]).lower())
     if skip_lm is None:
         raise refuse("skip_lm_loss", "must be true or false")
+    if skip_lm:
+        kd["kd_loss_scale"] = 1.0  # Upstream ignores it then.
     for key in ("kd_loss_scale", "logit_kl_temperature", "logit_kl_topk"):
-        if kd[key] is not None and not (isinstance(kd[key], int | float) and kd[key] > 0):
-            raise refuse(key, "must be a number above 0")
+        whole = key == "logit_kl_topk"
+        if kd[key] is not None and not (type(kd[key]) in (int, int if whole else float) and kd[key] > 0):
+            raise refuse(key, f"must be a {'whole ' * whole}number above 0")
     pairs = kd["intermediate_layer_pairs"]
     if not isinstance(pairs, list) or not all(
         isinstance(pair, list) and len(pair) >= 2 and pair[2:] in ([], ["cosine"], ["mse"]) for pair in pairs
     ):
         raise refuse("intermediate_layer_pairs", "each entry is [student, teacher], then cosine or mse if you wish")
+    for name in (name for pair in pairs for name in pair[:2]):
+        if not _TAP.fullmatch(str(name)):
+            raise refuse("intermediate_layer_pairs", _no_hidden_states(name))
     return {
         "balance": "nemo",
         "lm": {"weight": 0.0 if skip_lm else 1.0},
         "logits": {
-            "weight": 1.0 if skip_lm else kd["kd_loss_scale"],
+            "weight": kd["kd_loss_scale"],
             "temperature": kd["logit_kl_temperature"],
             "scale_by_temperature": False,
             "top_k": kd["logit_kl_topk"],

@@ -12,6 +12,7 @@ from nemo_distill.errors import suggestion
 
 HUB = "hf://"
 BUILTIN = "builtin://"
+_PATH_LIKE = (str, Path, int)  # A folder may be called 2024.
 
 
 class CommandLineText(str):
@@ -26,11 +27,13 @@ def _expand(text: str) -> str:
 
     if not text.strip():
         raise ValueError("the path is empty")
+    if "\0" in text:
+        raise ValueError("the path holds a zero byte")
     return os.path.expanduser(re.sub(r"\$\{(\w+)\}", value, text))
 
 
 def input_path(value: Any, info: ValidationInfo) -> Any:
-    if not isinstance(value, str | Path):
+    if not isinstance(value, _PATH_LIKE):
         return value
     text = _expand(str(value))
     if text.startswith((HUB, BUILTIN)):
@@ -40,7 +43,7 @@ def input_path(value: Any, info: ValidationInfo) -> Any:
 
 
 def _output_path(value: Any) -> Any:
-    return os.path.abspath(_expand(str(value))) if isinstance(value, str | Path) else value
+    return os.path.abspath(_expand(str(value))) if isinstance(value, _PATH_LIKE) else value
 
 
 def _template(value: Any, info: ValidationInfo) -> Any:

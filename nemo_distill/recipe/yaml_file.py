@@ -85,7 +85,10 @@ def parse_yaml(text: str, origin: str) -> tuple[Any, dict[KeyPath, int]]:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; indent with spaces" if "\\t" in str(error.problem) else ""
         raise BadInput(f"{origin}{line}: {error.problem}{hint}") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except yaml.reader.ReaderError as error:
+        line = str(text.count("\n", 0, error.position) + 1)
+        raise BadInput(f"{origin}:{line}: holds the control character {error.character:#x}; remove it") from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # The last three: tags like `!!int x`.
         raise BadInput(f"{origin}: not YAML: {error}") from None
 
 
