@@ -29,14 +29,26 @@ class MicroBatch:
 
 
 def _averaging_weights(sequences: list[Sequence], average: str) -> dict[Hashable, float]:
-    """For each row, what turns the global batch's mean over tokens into its mean over rows or contexts."""
+    """For each row, what turns the global batch's mean over tokens into its mean over rows or contexts.
+
+    The pieces of a text count as one row. A row that the batch holds twice, as from a small source, counts twice.
+    """
     targets: collections.Counter[Hashable] = collections.Counter()
-    groups: dict[Hashable, set[Hashable]] = collections.defaultdict(set)
-    for segment in (segment for sequence in sequences for segment in sequence.segments if segment.target_count):
-        targets[segment.row] += segment.target_count
-        groups[segment.context if average == "context" and segment.context else segment.row].add(segment.row)
+    copies: collections.Counter[Hashable] = collections.Counter()
+    contexts: dict[Hashable, int] = {}
+    seen: collections.Counter[Hashable] = collections.Counter()
+    for sequence in sequences:
+        seen[place := (sequence.source.folder, sequence.index)] += 1
+        for segment in (segment for segment in sequence.segments if segment.target_count):
+            targets[segment.row] += segment.target_count
+            copies[segment.row] = max(copies[segment.row], seen[place])
+            contexts[segment.row] = segment.context if average == "context" else 0
+    members: collections.Counter[int] = collections.Counter()
+    for row, context in contexts.items():
+        members[context] += copies[row]
+    groups = members.pop(0, 0) + len(members)  # A row without a context is a group of its own.
     total = targets.total()
-    return {row: total / (len(groups) * len(rows) * targets[row]) for rows in groups.values() for row in rows}
+    return {row: total * copies[row] / (groups * members.get(contexts[row], 1) * targets[row]) for row in targets}
 
 
 def _stacked(arrays: list[Array], filler: float) -> Array:

@@ -19,9 +19,15 @@ _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 def from_json(value: Any) -> Any:
     """Lists and mappings often stand in a dataset as JSON text."""
     if isinstance(value, str):
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value) if value.strip() else None
     return value
+
+
+def list_from_json(value: Any) -> Any:
+    """So do the items of a list, where they differ in shape."""
+    value = from_json(value)
+    return [from_json(item) for item in value] if isinstance(value, list) else value
 
 
 def _content(given: Any) -> str:
@@ -47,7 +53,7 @@ def _tool_call(given: Any) -> Message:
 
 def as_messages(turns: Any) -> list[Message]:
     """OpenAI or ShareGPT turns, as chat templates expect them."""
-    turns = from_json(turns)
+    turns = list_from_json(turns)
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise ValueError('a conversation must be a list of turns such as {"role": "user", "content": "..."}')
     messages = []
@@ -55,7 +61,9 @@ def as_messages(turns: Any) -> list[Message]:
         message = {key: value for key, value in turn.items() if value is not None}
         role = str(message.pop("from", message.get("role"))).lower()
         content = _content(message.pop("value", message.get("content")))
-        calls = from_json(message.pop("tool_calls", None)) or []
+        calls = list_from_json(message.pop("tool_calls", None)) or []
+        if legacy := from_json(message.pop("function_call", None)):
+            calls = legacy
         if role == "function_call":
             role, content, calls = "assistant", "", from_json(content)
         message |= {"role": _ROLES.get(role, role), "content": content}
@@ -75,7 +83,9 @@ def with_context(messages: list[Message], context: str) -> list[Message]:
 
 
 def _shared_start(first: str, second: str) -> int:
-    return len(second) if first.startswith(second) else len(os.path.commonprefix([first, second]))
+    if first.startswith(second):
+        return len(second)
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (texts, not paths)
 
 
 class ChatTemplate:
@@ -111,6 +121,7 @@ class ChatTemplate:
             for index, message in enumerate(messages)
             if index >= len(messages) - last
             and message["role"] == "assistant"
+            and message.get("weight") != 0  # OpenAI's way to keep a turn out of the loss
             and (message["content"].strip() or "tool_calls" in message)
         ]
 

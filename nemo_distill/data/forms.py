@@ -29,11 +29,19 @@ class _Wording:
     is_document: bool = False
 
 
+def _encodable(text: str) -> str:
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the text holds half a surrogate pair ({text[error.start]!r}); remove it") from None
+    return text
+
+
 def _text(record: Record, name: str) -> str:
     value = record.get(name)
     if isinstance(value, bool) or not isinstance(value, str | int | float | None):
         raise ValueError(f"`{name}` must be text, not {str(value)[:60]}")
-    return "" if value is None else str(value)
+    return "" if value is None or value != value else _encodable(str(value))  # pandas writes NaN for what is missing.
 
 
 def _form(record: Record) -> str:
@@ -91,11 +99,6 @@ class RowMaker:
         views = [self._wording(record, form, "")]
         if context := _text(record, "context"):
             views.append(self._wording(record, form, context))
-        for text in (text for view in views for text in view.texts if not text.isascii()):
-            try:
-                text.encode()
-            except UnicodeEncodeError as error:
-                raise ValueError(f"the text holds half a surrogate pair ({text[error.start]!r}); remove it") from None
         return views
 
     def _wording(self, record: Record, form: str, context: str) -> _Wording:
@@ -121,9 +124,9 @@ class RowMaker:
             messages = chat.with_context(messages, system)
         if context:
             messages = chat.with_context(messages, context)
-        tools = chat.from_json(record.get("tools")) or None
+        tools = chat.list_from_json(record.get("tools")) or None
         text, answers = self._template.text_and_answers(messages, tools, 0 if self.num_labels else last)
-        return _Wording([text], answers)
+        return _Wording([_encodable(text)], answers)
 
     @staticmethod
     def _prompt_and_answer(record: Record) -> tuple[Any, Any]:
@@ -132,6 +135,7 @@ class RowMaker:
 
         if not {"prompt", "instruction", "input"} & record.keys():
             raise ValueError(f"an answer needs its prompt; this row has {listing(record['columns'])}. Set `fields`")
+        # A ready `prompt` beside an instruction is that instruction and its input, written out.
         prompt = field("prompt") or "\n\n".join(filter(None, (_text(record, "instruction"), _text(record, "input"))))
         return prompt, field("completion") or field("output")
 

@@ -23,6 +23,7 @@ FORMAT = 2
 # `follower` is the row whose first token this piece's last position predicts, or -1.
 PIECE = np.dtype([("row", "<i8"), ("start", "<i4"), ("length", "<i4"), ("follower", "<i8")])
 _BLOCK = 1 << 15  # rows at a time, which bounds the memory
+_MOST_MISSES = 32  # A sample is full once this many rows did not fit.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,18 +57,34 @@ def fitted(rows: Rows, ids: Array, rules: Rules) -> tuple[Array, Array]:
     return table, overlong
 
 
-def sample_rows(rows: Rows, rules: Rules, tokens: int, most: int) -> Array:
-    """At most `most` usable rows from all over the source, of about `tokens` tokens: one at least, and then no more."""
-    chosen: list[int] = []
+def _usable_rows(rows: Rows, rules: Rules) -> Iterator[tuple[int, int, int]]:
+    """(length, kind, row) of the rows that have a target, shuffled."""
     for start in range(0, len(rows), _BLOCK):
         ids = shuffled(np.arange(start, min(start + _BLOCK, len(rows))), len(rows), key=0)
         table, _ = fitted(rows, ids, rules)
         usable = table["targets"] > 0
-        for row, length in zip(ids[usable].tolist(), table["length"][usable].tolist(), strict=True):
-            if len(chosen) >= most or (chosen and length > tokens):
-                return np.sort(np.array(chosen, np.int64))
+        yield from zip(*(column[usable].tolist() for column in (table["length"], table["kind"], ids)), strict=True)
+
+
+def sample_rows(rows: Rows, rules: Rules, tokens: int, most: int) -> Array:
+    """At most `most` usable rows from all over the source, of at most `tokens` tokens, or else one longer row."""
+    chosen: list[int] = []
+    too_long: list[tuple[int, int, int]] = []
+    left = tokens
+    for length, kind, row in _usable_rows(rows, rules):
+        if len(chosen) >= most or len(too_long) >= _MOST_MISSES:
+            break
+        if length <= left:
             chosen.append(row)
-            tokens -= length
+            left -= length
+        else:
+            too_long.append((length, kind, row))
+    if too_long:
+        _, kind, row = min(too_long)
+        if not chosen or (
+            left > 0.9 * tokens and kind != Kind.WHOLE
+        ):  # The start of a book says more than a stray line.
+            chosen = [row]
     return np.sort(np.array(chosen, np.int64))
 
 

@@ -71,7 +71,7 @@ def loss_scale(given: Any, tokens: int) -> Array:
     scale = numbers(given if isinstance(given, list) else [given], "loss_scale")
     if isinstance(given, list) and len(scale) != tokens:
         raise ValueError(f"`loss_scale` has {len(scale)} numbers for {tokens} tokens; give one number, or one a token")
-    if not (np.isfinite(scale) & (scale >= 0)).all():
+    if not ((scale >= 0) & (scale <= np.finfo(np.float32).max)).all():
         raise ValueError("`loss_scale` must be finite, and not negative")
     return scale
 

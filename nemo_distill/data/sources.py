@@ -21,12 +21,17 @@ from nemo_distill.storage import digest, digest_files
 _EXTENSIONS = (".jsonl", ".ndjson", ".json", ".txt", ".text", ".csv", ".tsv", ".parquet")
 _COMPRESSED = (".gz", ".zst", ".zstd")
 _USUAL_COMPRESSION = 3
-# Naming a column for one form in `fields` chooses that form.
-_FORMS = (
-    {"text"},
-    {"messages", "conversations"},
-    {"prompt", "completion", "instruction", "input", "output"},
-    {"input_ids"},
+# Ways to say the same thing. Naming a column for one of them in `fields` chooses it over the others.
+_ALTERNATIVES = (
+    (
+        {"text"},
+        {"messages"},
+        {"conversations"},
+        {"prompt", "completion", "instruction", "input", "output"},
+        {"input_ids"},
+    ),
+    ({"prompt"}, {"instruction", "input"}),
+    ({"completion"}, {"output"}),
 )
 
 
@@ -147,7 +152,8 @@ def parts_of(source: Source, default_split: str, sample: bool = False) -> list[P
 def _unmapped(fields: dict[str, str]) -> frozenset[str]:
     """The row fields that are read from the columns of their own names."""
     chosen = {field for field, column in fields.items() if column}
-    rivals = {name for form in _FORMS if not form & chosen for name in form} if chosen & set().union(*_FORMS) else set()
+    decided = [ways for ways in _ALTERNATIVES if any(way & chosen for way in ways)]
+    rivals = {name for ways in decided for way in ways if not way & chosen for name in way}
     return ROW_FIELDS - rivals - set(fields) - set(map(tables.column_name, fields.values()))
 
 

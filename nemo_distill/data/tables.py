@@ -3,7 +3,7 @@
 import csv
 import itertools
 import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +69,35 @@ def _parsed(cell: str) -> Any:
         return cell
 
 
+def _restorer(kind: Any) -> Callable[[Any], Any] | None:
+    """What gives a value of an Arrow type the shape that it had as JSON, if it needs that.
+
+    Arrow gives every mapping of a column the same keys, with nulls for those it lacked, or else keeps it as JSON text.
+    """
+    import pyarrow
+
+    if getattr(kind, "extension_name", "") == "arrow.json":
+        return lambda value: None if value is None else _parsed(value)
+    if pyarrow.types.is_struct(kind):
+        inner = {field.name: _restorer(field.type) or _same for field in kind}
+        return lambda value: value and {key: inner[key](item) for key, item in value.items() if item is not None}
+    if hasattr(kind, "value_field") and (each := _restorer(kind.value_type)):
+        return lambda value: value and [each(item) for item in value]
+    return None
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _records(batch: Any) -> Iterator[dict[str, Any]]:
+    restorers = {field.name: restore for field in batch.schema if (restore := _restorer(field.type))}
+    for record in batch.to_pylist():
+        yield record | {name: restore(record[name]) for name, restore in restorers.items()}
+
+
 def _numbered(batches: Iterable[Any]) -> Records:
-    return enumerate((record for batch in batches for record in batch.to_pylist()), start=1)
+    return enumerate(itertools.chain.from_iterable(map(_records, batches)), start=1)
 
 
 def read_parquet(path: Path) -> Records:
@@ -97,7 +124,10 @@ def saved_split(folder: Path, split: str) -> Path:
     """The folder of one split of what `save_to_disk` wrote."""
     if not (folder / "dataset_dict.json").exists():
         return folder
-    splits = json.loads((folder / "dataset_dict.json").read_text())["splits"]
+    try:
+        splits = json.loads((folder / "dataset_dict.json").read_text())["splits"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise BadInput(f"{folder}: not a whole saved dataset ({error}); save it again") from None
     if split not in splits:
         raise BadInput(f"{folder} has no split {split!r}; set the source's `split`: {suggestion(split, splits)}")
     return folder / split
@@ -127,9 +157,10 @@ def read_hub_dataset(repository: str, revision: str | None, subset: str | None, 
 
     try:
         dataset = datasets.load_dataset(repository, subset, split=split, revision=revision, streaming=stream)
+        yield from _numbered(_dataset_batches(dataset))
     except Exception as error:
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise BadInput(
-            f"cannot get the dataset hf://{repository} ({str(error).strip().splitlines()[0]}); check its name, `subset` "
-            "and `split`, or run `nemo-distill prepare` where there is a network"
+            f"cannot get the dataset hf://{repository} ({cause}); check its name, `subset` and `split`, or run "
+            "`nemo-distill prepare` where there is a network"
         ) from None
-    yield from _numbered(_dataset_batches(dataset))

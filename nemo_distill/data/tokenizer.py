@@ -89,7 +89,7 @@ class Tokenizer:
     def require_agreement(self, other: "Tokenizer", owner: str) -> None:
         """Refuse a model whose own tokenizer numbers tokens differently from this one.
 
-        Either may have further tokens, and an added token may have been renamed: an instruct model and its base differ so.
+        Either may have further tokens, and an added token may be renamed: an instruct model and its base differ so.
         """
         if self.vocabulary == other.vocabulary:
             return
