@@ -134,5 +134,5 @@ def write_context(folder: Path, shape: Architecture, dtype: torch.dtype, tokeniz
         has_code = any(files.glob("*.py"))
         model = CLASSES[shape.family][1](gpt_config(shape, dtype), tokenizer=AutoTokenizer(str(files), trust_remote_code=has_code))
         trainer = nl.Trainer(devices=1, accelerator="cpu", logger=False, strategy=nl.MegatronStrategy())
-        io.TrainerContext(model=model, trainer=trainer).io_dump(folder / "context", yaml_attrs=["model"])
+        io.TrainerContext(model=model, trainer=trainer, extra={}).io_dump(folder / "context", yaml_attrs=["model"])
     io.load_context(folder / "context", subpath="model", build=False)  # NeMo may only warn when it cannot serialise.

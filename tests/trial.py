@@ -1,0 +1,78 @@
+"""Runs the real command line on a recipe, and reads back what the run stored."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+import yaml
+
+from nemo_distill.cli import main
+from nemo_distill.models.hf_tensors import mappings
+from nemo_distill.runs.folder import RunFolder
+
+BETA1 = 0.9
+
+
+def stored_tensors(checkpoint):
+    reader = dcp.FileSystemReader(checkpoint / "weights")
+    described = reader.read_metadata().state_dict_metadata.items()
+    tensors = {key: torch.empty(item.size, dtype=item.properties.dtype) for key, item in described if hasattr(item, "size")}
+    dcp.load(tensors, storage_reader=reader, no_dist=True)
+    return tensors
+
+
+def _unstacked(tensors, name):
+    """Megatron stacks layers, and experts, in leading dimensions."""
+    indices = tuple(int(number) for number in re.findall(r"\.(\d+)\.", name))
+    key = re.sub(r"\.\d+\.", ".", name).replace("local_experts", "experts")
+    key = "score.weight" if key == "output_layer.weight" and "score.weight" in tensors else key
+    return tensors[key][indices]
+
+
+@dataclasses.dataclass
+class Trial:
+    file: Path
+
+    @classmethod
+    def of(cls, folder, recipe, name="trial"):
+        (file := folder / f"{name}.yaml").write_text(yaml.safe_dump({"output_dir": str(folder / name)} | recipe))
+        return cls(file)
+
+    @property
+    def path(self):
+        return self.file.with_suffix("")
+
+    @property
+    def folder(self):
+        return RunFolder(self.path)
+
+    def command(self, name, *arguments):
+        return main([name, str(self.path if name in ("eval", "export", "report") else self.file), *map(str, arguments)])
+
+    def run(self, *overrides):
+        assert self.command("run", *overrides) == 0
+        return self
+
+    def rows(self, split="train"):
+        rows = [json.loads(line) for line in (self.path / "metrics.jsonl").read_text().splitlines()]
+        return [row for row in rows if row["split"] == split]
+
+    def stored(self, prefix="module.", step=None):
+        tensors = stored_tensors(self.folder.checkpoint(step or self.folder.checkpoint_steps()[-1]))
+        return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+
+    def raw_gradients(self):
+        """After one step without clipping, AdamW's first moment is the gradient times 1 - beta1."""
+        return {key: tensor / (1 - BETA1) for key, tensor in self.stored("optimizer.exp_avg.module.", step=1).items()}
+
+    def gradients(self):
+        """By the names that `transformers` gives the parameters."""
+        tensors, shape, named = self.raw_gradients(), self.folder.record().student, {}
+        for mapping in mappings(shape, shape.family):
+            tensor = _unstacked(tensors, mapping.ours)
+            is_vocabulary = mapping.theirs[0] in ("model.embed_tokens.weight", "lm_head.weight")
+            named |= mapping.parted(tensor[: shape.vocab_size] if is_vocabulary else tensor, shape)
+        return named | {key: tensor for key, tensor in tensors.items() if key.startswith("projections.")}
