@@ -124,7 +124,7 @@ class Batcher:
         positions = np.arange(length) - np.repeat(boundaries[:-1], spans)
         positions[used:] = 0
         places = np.flatnonzero(labels != NO_TARGET)
-        per_target = {"labels": labels[places], "weights": scale[places], "channels": channels[places]}
+        per_target: PerTarget = {"labels": labels[places], "weights": scale[places], "channels": channels[places]}
         if classes := [segment.class_target for segment in segments if segment.class_target is not None]:
             per_target["classes"] = np.stack(classes)
         if self.with_row_logprobs and (given := [segment.logprobs for segment in segments if segment.logprobs]):

@@ -156,13 +156,13 @@ class RowMaker:
     def _encoded(self, view: _Wording, encodings: Iterator[Any]) -> tuple[Array, Array]:
         """A view's tokens, and which of them are targets."""
         parts = [next(encodings) if text else None for text in view.texts]
-        ids = [part.ids if part else [] for part in parts]
+        ids: list[list[int]] = [part.ids if part else [] for part in parts]
         if view.answers is not None:
             is_target = np.zeros(len(ids[0]), bool)
             if parts[0] and view.answers:
                 starts, ends = np.array(parts[0].offsets).T
-                for start, end in view.answers:
-                    is_target |= (ends > start) & (starts < end)
+                for first, last in view.answers:
+                    is_target |= (ends > first) & (starts < last)
             return np.array(ids[0], np.int32), is_target
         if self.num_labels:  # A classifier reads a text as `tokenizer(text)` gives it.
             text = "".join(view.texts)
@@ -191,17 +191,18 @@ class RowMaker:
         encoded = [self._encoded(view, encodings) for view in views]
         labelled = [(tokens, np.where(is_target, tokens, NO_TARGET)) for tokens, is_target in encoded]
         (tokens, labels), *teachers = labelled or self._given_ids(record)
-        row = Row(Kind.WHOLE, _text(record, "channel") or None, _text(record, "context_id") or None, {"tokens": tokens})
+        channel, context_id = (_text(record, name).strip() or None for name in ("channel", "context_id"))
+        row = Row(Kind.WHOLE, channel, context_id, {"tokens": tokens})
         if self.num_labels:
             if teachers:
                 raise ValueError(f"`context` does not apply to task {self.task}; remove it")
-            row.columns["label"] = rows.class_target(record.get("label"), self.task, self.num_labels)
+            row.columns["label"] = rows.class_target(chat.from_json(record.get("label")), self.task, self.num_labels)
         elif not np.array_equal(labels[1:], tokens[1:]):
             row.columns["labels"] = labels
         if not row.target_count:
             return row
-        if record.get("loss_scale") is not None:
-            row.columns["loss_scale"] = rows.loss_scale(record["loss_scale"], len(tokens))
+        if (scale := chat.from_json(record.get("loss_scale"))) is not None:
+            row.columns["loss_scale"] = rows.loss_scale(scale, len(tokens))
         if teachers:
             row.columns |= _teachers_view(labels, *teachers[0])
         elif (indices := record.get("logprobs_indices")) is not None or record.get("logprobs_vals") is not None:

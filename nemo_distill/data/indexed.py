@@ -60,7 +60,7 @@ class IndexedRows:
         return np.where(first < len(self._pointers), starts, len(self._tokens))
 
     def describe(self, rows: Array) -> Array:
-        table = np.zeros(len(rows), ROW)
+        table: Array = np.zeros(len(rows), ROW)
         table["length"] = self._starts(rows + 1) - self._starts(rows)
         table["targets"], table["kind"], table["channel"] = np.maximum(table["length"] - 1, 0), Kind.TEXT, -1
         return table

@@ -103,7 +103,7 @@ def class_target(given: Any, task: str, num_labels: int) -> Array:
     if task == "single_label":
         if len(values) != 1 or values[0] not in range(num_labels):
             raise ValueError(f"`label` is {given}; with num_labels={num_labels} it must be from 0 to {num_labels - 1}")
-        return np.arange(num_labels) == values[0]
+        return np.asarray(np.arange(num_labels) == values[0])
     if len(values) != num_labels or not np.isfinite(values).all():
         raise ValueError(f"`label` is {given}; with num_labels={num_labels} it must be {num_labels} finite numbers")
     if task == "multi_label" and not ((values >= 0) & (values <= 1)).all():

@@ -68,15 +68,16 @@ class PackedRows:
             yield from ((start + int(row), int(lengths[row])) for row in np.flatnonzero(lengths))
 
     def segment(self, row: int, start: int, length: int) -> Segment:
-        return self._segment(row, start, length, -1, self.rows.describe(np.array([row]))[0])
+        return self._segment((row, start, length, -1), self.rows.describe(np.array([row]))[0])
 
     def segments(self, index: int, with_context: bool) -> list[Segment]:
         pieces = self.pieces(index)
         described = zip(pieces.tolist(), self.rows.describe(pieces["row"]), strict=True)
-        segments = [self._segment(*piece, description) for piece, description in described]
+        segments = [self._segment(piece, description) for piece, description in described]
         return [self._teachers_view(segment) for segment in segments] if with_context else segments
 
-    def _segment(self, row: int, start: int, length: int, follower: int, description: Any) -> Segment:
+    def _segment(self, piece: tuple[int, int, int, int], description: Any) -> Segment:
+        row, start, length, follower = piece
         tokens, given = self.rows.column("tokens", row), self.rows.column("labels", row)
         end = start + length
         limit = end if description["kind"] == Kind.WHOLE else self._lone_row_limit or len(tokens)

@@ -18,18 +18,19 @@ _STRUCTURED |= {"logprobs_indices", "logprobs_vals"}
 
 
 def column_name(written: object) -> str:
-    """Columns match whatever their case and the space around them."""
-    return str(written).strip().lower()
+    """Columns match whatever their case and the space around them; `Loss scale` is `loss_scale`."""
+    return "_".join(str(written).lower().replace("-", " ").split())
 
 
-def _find_header(path: Path, wanted: Collection[str], preferred: str) -> tuple[int, str]:
-    """The header's line and the delimiter. A title may stand above the header."""
+def _find_header(path: Path, wanted: Collection[str], preferred: str) -> tuple[int, str, bool]:
+    """The header's line, the delimiter, and whether a space follows that. A title may stand above the header."""
     for line, text in itertools.islice(read_lines(path), _HEADER_WITHIN):
         splits = {
             mark: [column_name(cell) for cell in next(csv.reader([text], delimiter=mark), [])] for mark in preferred
         }
         if fitting := [mark for mark, cells in splits.items() if any(cell in wanted for cell in cells)]:
-            return line, max(fitting, key=lambda mark: len(splits[mark]))
+            mark = max(fitting, key=lambda mark: len(splits[mark]))
+            return line, mark, 0 < text.count(mark) == text.count(f"{mark} ")
     raise BadInput(
         f"{path}:1: no header with one of the columns {listing(sorted(wanted), 12)} in the first {_HEADER_WITHIN} "
         "lines; add a header, or name your columns in `fields`"
@@ -39,9 +40,10 @@ def _find_header(path: Path, wanted: Collection[str], preferred: str) -> tuple[i
 def read_delimited(path: Path, fields: dict[str, str], tabs: bool) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     columns = {field: column_name(column) for field, column in fields.items() if column}
-    start, delimiter = _find_header(path, _CONTENT | set(columns.values()), "\t" * tabs + _DELIMITERS)
+    start, delimiter, spaced = _find_header(path, _CONTENT | set(columns.values()), "\t" * tabs + _DELIMITERS)
     structured = {columns.get(field, field) for field in _STRUCTURED}
-    reader = csv.reader((text for line, text in read_lines(path) if line >= start), delimiter=delimiter, strict=True)
+    lines = (text for line, text in read_lines(path) if line >= start)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = start
     try:
         header = [column_name(cell) for cell in next(reader)]
@@ -134,7 +136,7 @@ def saved_split(folder: Path, split: str) -> Path:
 
 
 def _dataset_batches(dataset: Any) -> Iterator[Any]:
-    return iter(dataset.with_format("arrow").iter(batch_size=256))
+    yield from dataset.with_format("arrow").iter(batch_size=256)
 
 
 def read_saved_dataset(folder: Path) -> Records:

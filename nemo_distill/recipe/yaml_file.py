@@ -72,6 +72,17 @@ def _key_lines(root: yaml.Node) -> dict[KeyPath, int]:
     return lines
 
 
+def _remedy(problem: str, text: str) -> str:
+    if "\\t" in problem:
+        return "; indent with spaces"
+    if not problem.startswith(("mapping values", "could not find", "expected", "found character")):
+        return ""
+    if pasted := re.search(r"(:|^ *)\xa0", text, re.MULTILINE):
+        line = text.count("\n", 0, pasted.end()) + 1
+        return f"; line {line} holds a no-break space, as web pages do: type a plain one"
+    return "; check the indentation, the space after each colon, and that text with : { [ or ` is in quotes"
+
+
 def parse_yaml(text: str, origin: str) -> tuple[Any, dict[KeyPath, int]]:
     """The document, and the line of each of its keys."""
     try:
@@ -83,8 +94,7 @@ def parse_yaml(text: str, origin: str) -> tuple[Any, dict[KeyPath, int]]:
         return loader.construct_document(root), lines
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = "; indent with spaces" if "\\t" in str(error.problem) else ""
-        raise BadInput(f"{origin}{line}: {error.problem}{hint}") from None
+        raise BadInput(f"{origin}{line}: {error.problem}{_remedy(str(error.problem), text)}") from None
     except yaml.reader.ReaderError as error:
         line = str(text.count("\n", 0, error.position) + 1)
         raise BadInput(f"{origin}:{line}: holds the control character {error.character:#x}; remove it") from None

@@ -51,8 +51,10 @@ def _counts(splits: dict[str, Split]) -> Table:
 
 def _rows_in_turn(split: Split) -> Iterator[tuple[PackedRows, int, int]]:
     """(source, row, length as packed): each source's first row, then each one's second, and so on."""
-    turns = itertools.zip_longest(*(source.rows_in_order() for source in split.sources))
-    return ((source, *row) for turn in turns for source, row in zip(split.sources, turn, strict=True) if row)
+    for turn in itertools.zip_longest(*(source.rows_in_order() for source in split.sources)):
+        for source, found in zip(split.sources, turn, strict=True):
+            if found:
+                yield source, found[0], found[1]
 
 
 def _row(source: PackedRows, row: int, length: int, tokenizer: Tokenizer) -> Iterator[Text]:

@@ -91,7 +91,7 @@ def test_ranks_agree_on_the_length_also_without_a_sequence(corpus_of):
 
 
 def test_channels_are_numbered_for_the_whole_corpus(plain, tmp_path):
-    named = jsonl(tmp_path / "a.jsonl", [answer(1, 2, channel="math"), answer(1, 2)])
+    named = jsonl(tmp_path / "a.jsonl", [answer(1, 2, channel="math "), answer(1, 2)])
     bare = jsonl(tmp_path / "b.jsonl", [answer(1, 2)])
     corpus = prepared(
         plain, [{"path": named, "channel": "web"}, bare], validation={"path": bare, "channel": "held"}, pack=False

@@ -42,6 +42,7 @@ FILES = {
     "a.tsv": table(delimiter="\t"),
     "semicolons.csv": table(delimiter=";"),
     "titled.csv": "Export of 3 May, all prompts\n\n" + table(header=(" Prompt", "COMPLETION ")) + ",\n",
+    "spaced.csv": table().replace("prompt,", "prompt, ").replace('","', '", "').replace("7,", "7, "),
     "excel.csv": "sep=;\n" + table(delimiter=";"),
 }
 SAVED = {
@@ -83,7 +84,7 @@ def test_plain_text(tmp_path, documents, expected):
 
 
 def test_cells_hold_lists_and_numbers_as_json(tmp_path):
-    (path := tmp_path / "a.csv").write_text('ids,loss_scale,channel\n"[1, 2]",0.5,7\n"[3, 4]",,\n')
+    (path := tmp_path / "a.csv").write_text('ids,Loss scale,channel\n"[1, 2]",0.5,7\n"[3, 4]",,\n')
     assert read(path, fields={"input_ids": "IDs"}) == [
         {"input_ids": [1, 2], "loss_scale": 0.5, "channel": "7"},
         {"input_ids": [3, 4], "loss_scale": None, "channel": ""},

@@ -80,6 +80,7 @@ def test_only_the_teacher_sees_the_context(plain, record, student, teacher):
     ("task", "label", "expected"),
     [
         ("single_label", 1, [0, 1]),
+        ("single_label", "0", [1, 0]),
         ("multi_label", [1, 0.5], [1, 0.5]),
         ("regression", [-3, 2.5], [-3, 2.5]),
         ("single_label", None, [np.nan, np.nan]),

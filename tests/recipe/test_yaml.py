@@ -39,6 +39,8 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("a:\n  b: 1\n  c: 2\n  b: 3\n", r":4: a\.b is repeated \(first on line 2\)"),
         ("a: [{b: 1, 'b': 2}]", r":1: a\.0\.b is repeated"),
         ("a:\n\tb: 1\n", ":2: .*indent with spaces"),
+        ("a:\xa01\nb: 2\n", "line 1 holds a no-break space"),
+        ("a: b: c", ":1: .*in quotes"),
         ("a: 1\n---\na: 2\n", ":2: .*another document"),
         ("a: 1\nb: \x07", ":2: holds the control character 0x7"),
         ("a: !!python/tuple [1]", ":1: could not determine a constructor"),
