@@ -7,14 +7,19 @@ from torch import Tensor
 from nemo_distill.losses import divergences
 
 
-def teacher_term(task: str, student_NC: Tensor, teacher_NC: Tensor, divergence: str, temperature: float, share: float) -> Tensor:
+def teacher_term(
+    task: str, student_NC: Tensor, teacher_NC: Tensor, divergence: str, temperature: float, share: float
+) -> Tensor:
     """[N]: a divergence between the softmaxes, or the mean over outputs of the binary KL or the squared error."""
     if task == "regression":
-        return (student_NC - teacher_NC).square().mean(1)
+        return (student_NC - teacher_NC.detach()).square().mean(1)
     logits = [student_NC / temperature, teacher_NC / temperature]
     if task == "multi_label":
         logits = [torch.stack([values, torch.zeros_like(values)], -1) for values in logits]
-    value = divergences.between(divergence, logits[0], logits[1], student_NC.new_full((), share))
+    student, teacher = logits
+    with torch.no_grad():
+        value, gradient = divergences.with_gradient(divergence, student, teacher, student.new_full((), share))
+    value = value + (gradient * (student - student.detach()).nan_to_num()).sum(-1)
     return value.mean(1) if task == "multi_label" else value
 
 

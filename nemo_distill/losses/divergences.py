@@ -7,17 +7,13 @@ student's logits is `pull - softmax * sum(pull)`, so any multiple of the student
 import torch
 from torch import Tensor
 
-# Logits are raised to this floor, where exp gives 0 as it does for -inf, but differences stay finite.
+# Log-probabilities are raised to this floor, where exp gives 0 as it does for -inf, but differences stay finite.
 FLOOR = -1e4
 
 
-def _mixture(first: Tensor, second: Tensor, share: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """p, q and log(share * p + (1 - share) * q) from log p and log q, with no underflow in the logarithm."""
-    top = torch.maximum(first, second)
-    ratio = torch.exp(-(first - second).abs())
-    p, q = torch.where(first >= second, 1.0, ratio), torch.where(first >= second, ratio, 1.0)
-    scale = top.exp()
-    return p * scale, q * scale, top + torch.log(share * p + (1 - share) * q)
+def _mixture(p: Tensor, q: Tensor, share: Tensor) -> Tensor:
+    """Never 0, so that its logarithm and ratios to it stay finite where both probabilities underflow."""
+    return share * p + (1 - share) * q + 1e-36
 
 
 def forward_kl(student: Tensor, teacher: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,20 +27,23 @@ def reverse_kl(student: Tensor, teacher: Tensor, _: Tensor) -> tuple[Tensor, Ten
 
 
 def jsd(student: Tensor, teacher: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
-    t, s, mixed = _mixture(teacher, student, beta)
+    s, t = student.exp(), teacher.exp()
+    mixed = _mixture(t, s, beta).log()
     pull = (1 - beta) * s * (student - mixed)
     return beta * t * (teacher - mixed) + pull, pull
 
 
 def skew_kl(student: Tensor, teacher: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
-    t, _, mixed = _mixture(teacher, student, alpha)
-    return t * (teacher - mixed), -(1 - alpha) * t * torch.exp(student - mixed)
+    s, t = student.exp(), teacher.exp()
+    m = _mixture(t, s, alpha)
+    return t * (teacher - m.log()), (alpha - 1) * t * (s / m)
 
 
 def skew_reverse_kl(student: Tensor, teacher: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
-    s, _, mixed = _mixture(student, teacher, alpha)
-    value = s * (student - mixed)
-    return value, value - alpha * s * torch.exp(student - mixed)
+    s, t = student.exp(), teacher.exp()
+    m = _mixture(s, t, alpha)
+    value = s * (student - m.log())
+    return value, value - alpha * s * (s / m)
 
 
 DIVERGENCES = {
@@ -52,9 +51,13 @@ DIVERGENCES = {
 }
 
 
-def between(name: str, student_logits: Tensor, teacher_logits: Tensor, share: Tensor) -> Tensor:
-    """A divergence between two small softmaxes over the last dimension, for autograd to differentiate."""
-    student, teacher = (logits.clamp(min=FLOOR).log_softmax(-1) for logits in (student_logits, teacher_logits))
-    with torch.no_grad():
-        value, pull = DIVERGENCES[name](student, teacher, share)
-    return value.sum(-1) + (pull * (student - student.detach())).sum(-1)
+def log_softmax(logits: Tensor) -> Tensor:
+    """Over the last dimension, and finite even where every logit is -inf."""
+    return logits.clamp(min=torch.finfo(logits.dtype).min).log_softmax(-1).clamp(min=FLOOR)
+
+
+def with_gradient(name: str, student_logits: Tensor, teacher_logits: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    """A divergence between two small softmaxes over the last dimension, and its gradient at the student's logits."""
+    student = log_softmax(student_logits)
+    value, pull = DIVERGENCES[name](student, log_softmax(teacher_logits), share)
+    return value.sum(-1).clamp(min=0), pull - student.exp() * pull.sum(-1, keepdim=True)

@@ -5,20 +5,21 @@ With a `group`, each rank holds v consecutive rows of both output layers, and al
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nemo_distill.losses import sparse
-from nemo_distill.losses.chunk import Chunk, Objective, Terms, cross_entropy, dense_terms
-from nemo_distill.losses.divergences import DIVERGENCES
+from nemo_distill.losses import arguments, products, sparse
+from nemo_distill.losses.chunk import Chunk, Objective, Terms, agreement, dense_terms, metric_terms
 from nemo_distill.losses.shards import Shard
 from nemo_distill.losses.sparse import SparseTargets
 
-_CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
+_CHUNK_BYTES = {"cpu": 64 << 20, "cuda": 512 << 20}  # of one model's logits
+_FEWEST_TOKENS = 256  # With fewer, the products wait for the weights to arrive from memory.
 _WORTH_COMPILING = 1 << 22  # weights in the output layer; a toy model's whole run is shorter than the compilation
 
 
@@ -37,36 +38,18 @@ class HeadOutput:
     """[N], with `metrics`: 1 where both models' likeliest token is the same."""
 
 
-def chunk_tokens(width: int, device_type: str) -> int:
-    """The default number of tokens in a chunk, for logits of this width."""
-    return max(64, _CHUNK_LOGITS.get(device_type, 1 << 25) // width // 64 * 64)
+def chunk_tokens(rows: int, hidden: Tensor) -> int:
+    """The default number of tokens in a chunk, for an output layer of which each rank holds this many rows."""
+    logits = _CHUNK_BYTES["cpu" if hidden.is_cpu else "cuda"] // products.logits_dtype(hidden).itemsize
+    return max(_FEWEST_TOKENS, logits // rows // 64 * 64)
 
 
 def chunks(tokens: int, most: int) -> Iterator[slice]:
-    """Near-equal chunks, so that none is left with a lone token."""
-    count = -(-tokens // most)
-    return (slice(tokens * index // count, tokens * (index + 1) // count) for index in range(count))
-
-
-def objective_for(
-    weight_vh: Tensor,
-    vocab_size: int,
-    group: dist.ProcessGroup | None,
-    temperature: float = 1.0,
-    compile: bool | None = None,
-) -> Objective:
-    """Forward KL over an output layer."""
-    number = lambda value: torch.full((), value, device=weight_vh.device)  # noqa: E731
-    return Objective(
-        shard=Shard.of(len(weight_vh), vocab_size, group),
-        divergence="forward_kl",
-        share=number(0.5),
-        temperature=temperature,
-        heat=None if temperature == 1 else number(1 / temperature),
-        term_scale=1.0,
-        dft=False,
-        compile=weight_vh.numel() >= _WORTH_COMPILING if compile is None else compile,
-    )
+    """Near-equal chunks, so that none is left with a few tokens. They are cut at whole tiles of a matrix product."""
+    count, tile = -(-tokens // most), 1 if most % 64 else 64
+    tiles = -(-tokens // tile)
+    ends = [min(tokens, -(-tiles * index // count) * tile) for index in range(1, count + 1)]
+    return itertools.starmap(slice, itertools.pairwise([0, *ends]))
 
 
 class _KnownGradients(torch.autograd.Function):
@@ -85,15 +68,68 @@ class _KnownGradients(torch.autograd.Function):
         return *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients), None, None
 
 
-def _accumulate(total_vh: Tensor, gradient_nv: Tensor, hidden_nh: Tensor, first: bool) -> None:
-    """Add a chunk's weight gradient to the fp32 sum, which the first chunk starts."""
-    if gradient_nv.dtype == total_vh.dtype:
-        total_vh.addmm_(gradient_nv.T, hidden_nh, beta=0 if first else 1)
-    elif gradient_nv.is_cuda:
-        torch.addmm(total_vh, gradient_nv.T, hidden_nh, out_dtype=torch.float32, beta=0 if first else 1, out=total_vh)
-    else:  # No mixed-precision product on CPU: go through blocks that stay in the cache.
-        for block, columns in zip(total_vh.split(2048), gradient_nv.split(2048, 1), strict=True):
-            (block.copy_ if first else block.add_)(columns.T @ hidden_nh)
+class _Layer(NamedTuple):
+    hidden: Tensor
+    weight: Tensor
+
+
+class _Walk:
+    """The buffers that all chunks share, and the gradients that they fill."""
+
+    def __init__(
+        self, objective: Objective, student: _Layer, teacher: _Layer | SparseTargets | None, most: int
+    ) -> None:
+        self._objective, self._student, self._teacher = objective, student, teacher
+        shard, tokens = objective.shard, len(student.hidden)
+        longest = max((part.stop - part.start for part in chunks(tokens, most)), default=0)
+        self._student_buffer = shard.buffer(student.hidden, longest)
+        self._teacher_buffer = shard.buffer(teacher.hidden, longest) if isinstance(teacher, _Layer) else None
+        self.hidden_grad: Tensor | None = None
+        self.weight_grad: Tensor | None = None
+        if torch.is_grad_enabled() and student.hidden.requires_grad:
+            self.hidden_grad = student.hidden.new_empty(student.hidden.shape)
+        if torch.is_grad_enabled() and student.weight.requires_grad:
+            # Chunks are summed in fp32. A lone chunk needs no sum, and its product accumulates in fp32 by itself.
+            dtype = torch.promote_types(self._student_buffer.dtype, student.weight.dtype)
+            dtype = dtype if tokens <= most else torch.promote_types(dtype, torch.float32)
+            self.weight_grad = student.weight.new_empty(student.weight.shape, dtype=dtype)
+            self.weight_grad[shard.width if tokens else 0 :] = 0
+
+    def step(
+        self,
+        part: slice,
+        labels_N: Tensor | None,
+        on_logits_N: Tensor,
+        on_lm_N: Tensor | None,
+        top: tuple[int, bool] | None,
+        metrics: bool,
+    ) -> Terms:
+        objective, shard, teacher = self._objective, self._objective.shard, self._teacher
+        hidden_nh, weight_vh = self._student.hidden[part], self._student.weight[: shard.width]
+        learns = self.hidden_grad is not None or self.weight_grad is not None
+        chunk = Chunk(
+            shard.logits(hidden_nh, weight_vh, self._student_buffer),
+            labels_n=None if labels_N is None else labels_N[part],
+            logits_weight_n=on_logits_N[part] if learns else None,
+            lm_weight_n=on_lm_N[part] if learns and on_lm_N is not None else None,
+        )
+        if isinstance(teacher, _Layer):
+            teacher_nv = shard.logits(teacher.hidden[part], teacher.weight, self._teacher_buffer)
+            terms = metric_terms(objective, chunk, teacher_nv) if metrics else {}
+            if top:
+                terms |= sparse.sparse_terms(objective, chunk, sparse.top_targets(objective, teacher_nv, *top))
+            else:
+                terms |= dense_terms(objective, chunk, teacher_nv)
+        elif teacher is not None:
+            terms = {"agreement": agreement(objective, chunk, teacher[part].likeliest())} if metrics else {}
+            terms |= sparse.sparse_terms(objective, chunk, teacher[part])
+        else:
+            terms = dense_terms(objective, chunk, None)
+        if self.hidden_grad is not None:
+            self.hidden_grad[part] = products.hidden_gradient(chunk.student_nv, weight_vh)
+        if self.weight_grad is not None:
+            products.add_weight_gradient(self.weight_grad[: shard.width], chunk.student_nv, hidden_nh, part.start == 0)
+        return terms
 
 
 def distillation_loss(
@@ -139,16 +175,34 @@ def distillation_loss(
         chunk_size: the most tokens whose logits exist at once.
         compile: use `torch.compile`. Default: yes, unless the output layer is a toy's.
     """
+    tokens, device = len(student_hidden), student_hidden.device
     has_teacher = teacher_hidden is not None or targets is not None
-    _check(student_hidden, student_weight, teacher_hidden, teacher_weight, targets, labels, divergence, lm_weight)
-    ranks = group.size() if group is not None else 1
-    rows = len(student_weight) if teacher_weight is None else min(len(student_weight), len(teacher_weight))
-    if ranks > 1 and teacher_weight is not None and len(teacher_weight) != len(student_weight):
-        raise ValueError("with a group, both output layers must be padded to the same number of rows")
-    if temperature <= 0 or not (0 < beta < 1 and 0 < skew < 1) or not 0 < (vocab_size or rows) <= rows * ranks:
-        raise ValueError("temperature must be above 0, beta and skew between 0 and 1, and vocab_size within the layers")
+    uses_lm = isinstance(lm_weight, Tensor) or lm_weight != 0
+    if (teacher_hidden is None) != (teacher_weight is None) or (teacher_hidden is not None and targets is not None):
+        raise ValueError("give teacher_hidden with teacher_weight, or targets in their place")
+    if labels is None and (uses_lm or not has_teacher):
+        raise ValueError("labels are needed for the lm term, and where there is no teacher")
+    arguments.check_settings(
+        divergence, beta, skew, temperature=temperature, top_k=top_k, vocab_size=vocab_size, chunk_size=chunk_size
+    )
+    arguments.check_layer("student", student_hidden, student_weight, tokens)
+    arguments.check_per_token(tokens, labels=labels, token_weights=token_weights)
+    rows, ranks = len(student_weight), 1 if group is None else group.size()
+    teacher: _Layer | SparseTargets | None = targets
+    if teacher_hidden is not None and teacher_weight is not None:
+        arguments.check_layer("teacher", teacher_hidden, teacher_weight, tokens)
+        if ranks > 1 and len(teacher_weight) != rows:
+            raise ValueError("with a group, both output layers must be padded to the same number of rows")
+        teacher, rows = _Layer(teacher_hidden, teacher_weight), min(rows, len(teacher_weight))
     vocab_size = vocab_size or rows * ranks
-    objective = objective_for(student_weight[:rows], vocab_size, group, temperature if has_teacher else 1.0, compile)
+    shard = Shard.of(rows, vocab_size, group)
+    if labels is not None:
+        arguments.check_ids("labels", labels, vocab_size)
+    if targets is not None:
+        arguments.check_targets(targets, divergence, tokens, vocab_size)
+
+    compile = rows * student_weight.shape[1] >= _WORTH_COMPILING if compile is None else compile
+    objective = Objective.forward_kl(shard, device, temperature if has_teacher else 1.0, compile)
     objective = dataclasses.replace(
         objective,
         divergence=divergence,
@@ -156,87 +210,25 @@ def distillation_loss(
         term_scale=temperature**2 if scale_by_temperature else 1.0,
         dft=dft,
     )
-    shard, tokens = objective.shard, len(student_hidden)
-    wants_hidden, wants_weight = (torch.is_grad_enabled() and t.requires_grad for t in (student_hidden, student_weight))
-    uses_lm = isinstance(lm_weight, Tensor) or lm_weight != 0
-
-    with torch.no_grad(), torch.autocast(student_hidden.device.type, enabled=False):
-        weights_N = student_hidden.new_ones(tokens, dtype=torch.float32) if token_weights is None else token_weights.float()
+    most = chunk_size or chunk_tokens(rows, student_hidden)
+    walk = _Walk(objective, _Layer(student_hidden, student_weight), teacher, most)
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        weights_N = (
+            torch.ones(tokens, dtype=torch.float32, device=device) if token_weights is None else token_weights.float()
+        )
         weights_N = weights_N if labels is None else weights_N * (labels >= 0)
-        hidden_grad = student_hidden.new_empty(student_hidden.shape) if wants_hidden else None
-        weight_grad = None
-        if wants_weight:
-            weight_grad = torch.empty_like(student_weight, dtype=torch.promote_types(student_weight.dtype, torch.float32))
-            weight_grad[shard.width if tokens else 0 :] = 0
-        most = chunk_size or chunk_tokens(shard.width, student_hidden.device.type)
-        shape = (max((part.stop - part.start for part in chunks(tokens, most)), default=0), shard.width)
-        student_buffer = student_hidden.new_empty(shape)
-        teacher_buffer = None if teacher_hidden is None else teacher_hidden.new_empty(shape)
-        found: list[Terms] = []
-
-        for part in chunks(tokens, most):
-            size, learns = part.stop - part.start, wants_hidden or wants_weight
-            here = objective if size > 1 else dataclasses.replace(objective, compile=False)  # 1 would recompile
-            chunk = Chunk(
-                shard.logits(student_hidden[part], student_weight, student_buffer[:size]),
-                labels_n=None if labels is None else labels[part],
-                logits_weight_n=weights_N[part] * logits_weight if learns else None,
-                lm_weight_n=weights_N[part] * lm_weight if learns and uses_lm else None,
-            )
-            teacher: Tensor | SparseTargets | None = None if targets is None else targets[part]
-            if teacher_hidden is not None and teacher_weight is not None and teacher_buffer is not None:
-                teacher = shard.logits(teacher_hidden[part], teacher_weight, teacher_buffer[:size])
-            terms = _metrics(here, chunk, teacher) if metrics else {}
-            if top_k and isinstance(teacher, Tensor):
-                teacher = sparse.top_targets(here, teacher, min(top_k, vocab_size), renormalize)
-            is_sparse = isinstance(teacher, SparseTargets)
-            found.append(terms | (sparse.sparse_terms if is_sparse else dense_terms)(here, chunk, teacher))  # type: ignore[operator]
-            if hidden_grad is not None:
-                torch.mm(chunk.student_nv, student_weight[: shard.width], out=hidden_grad[part])
-            if weight_grad is not None:
-                _accumulate(weight_grad[: shard.width], chunk.student_nv, student_hidden[part], first=part.start == 0)
-
+        on_logits_N, on_lm_N = weights_N * logits_weight, weights_N * lm_weight
+        top = (min(top_k, vocab_size), renormalize) if top_k else None
+        found = [
+            walk.step(part, labels, on_logits_N, on_lm_N if uses_lm else None, top, metrics)
+            for part in chunks(tokens, most)
+        ]
         names = ["logits"] * has_teacher + ["lm", "student_ce"] * (labels is not None)
-        terms = {name: torch.cat([item[name] for item in found] or [weights_N]) for name in (found[0] if found else names)}
-        total = (weights_N * (logits_weight * terms.get("logits", 0.0) + lm_weight * terms.get("lm", 0.0))).sum()
-        if hidden_grad is not None and reduce_hidden_grad:
-            shard.summed(hidden_grad)
-    return HeadOutput(_KnownGradients.apply(student_hidden, student_weight, total, [hidden_grad, weight_grad]), **terms)
-
-
-def _metrics(objective: Objective, chunk: Chunk, teacher: Tensor | SparseTargets | None) -> Terms:
-    if teacher is None:
-        return {}
-    shard, terms = objective.shard, {}
-    if isinstance(teacher, SparseTargets):
-        likeliest = teacher.indices.gather(1, teacher.logprobs.argmax(1, keepdim=True))
-    else:
-        likeliest = shard.top(teacher, 1)[1]
-        if chunk.labels_n is not None:
-            terms["teacher_ce"] = cross_entropy(shard, teacher, objective.norm(teacher, cold=True), chunk.labels_n)
-    return terms | {"agreement": (shard.top(chunk.student_nv, 1)[1] == likeliest)[:, 0].float()}
-
-
-def _check(
-    student_hidden: Tensor,
-    student_weight: Tensor,
-    teacher_hidden: Tensor | None,
-    teacher_weight: Tensor | None,
-    targets: SparseTargets | None,
-    labels: Tensor | None,
-    divergence: str,
-    lm_weight: float | Tensor,
-) -> None:
-    if divergence not in DIVERGENCES:
-        raise ValueError(f"divergence must be one of {', '.join(DIVERGENCES)}, not {divergence!r}")
-    if (teacher_hidden is None) != (teacher_weight is None) or (teacher_hidden is not None and targets is not None):
-        raise ValueError("give teacher_hidden with teacher_weight, or targets in their place")
-    if labels is None and (isinstance(lm_weight, Tensor) or lm_weight or (teacher_hidden is None and targets is None)):
-        raise ValueError("labels are needed for the lm term, and where there is no teacher")
-    if targets is not None and targets.kind in ("sample", "cross_entropy") and divergence != "forward_kl":
-        raise ValueError(f"targets of kind {targets.kind} give forward_kl alone")
-    if targets is not None and targets.kind == "bucket" and targets.rest is None:
-        raise ValueError("targets of kind bucket need `rest`")
-    for hidden, weight in ((student_hidden, student_weight), (teacher_hidden, teacher_weight)):
-        if hidden is not None and weight is not None and hidden.shape != (len(student_hidden), weight.shape[-1]):
-            raise ValueError(f"hidden states must be [tokens, {weight.shape[-1]}] for this layer, not {list(hidden.shape)}")
+        if metrics and has_teacher:
+            names += ["agreement"] + ["teacher_ce"] * (labels is not None and targets is None)
+        terms = {name: torch.cat([item[name] for item in found] or [weights_N]) for name in names}
+        total = (on_logits_N * terms.get("logits", 0.0) + on_lm_N * terms.get("lm", 0.0)).sum()
+        if walk.hidden_grad is not None and reduce_hidden_grad:
+            shard.summed(walk.hidden_grad)
+    gradients = [walk.hidden_grad, walk.weight_grad]
+    return HeadOutput(_KnownGradients.apply(student_hidden, student_weight, total, gradients), **terms)

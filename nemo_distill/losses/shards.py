@@ -8,6 +8,9 @@ import dataclasses
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
+
+from nemo_distill.losses import products
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,14 +27,22 @@ class Shard:
     def of(cls, rows: int, vocab_size: int, group: dist.ProcessGroup | None) -> "Shard":
         """For an output layer of which each rank of `group` holds `rows` consecutive rows."""
         group = group if group is not None and group.size() > 1 else None
+        if vocab_size > (held := rows * (group.size() if group else 1)):
+            raise ValueError(f"vocab_size is {vocab_size}, but an output layer has only {held} rows")
         start = rows * group.rank() if group else 0
         real = min(max(vocab_size - start, 0), rows)
         # Matrix products are slow at odd widths, so a little of the padding is computed and then masked.
         return cls(start, real, min(rows, -(-max(real, 1) // 64) * 64), group)
 
-    def logits(self, hidden: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        logits_nv = torch.mm(hidden, weight[: self.width].T, out=out)
-        logits_nv[:, self.real :] = -torch.inf
+    def buffer(self, hidden: Tensor, tokens: int) -> Tensor:
+        return hidden.new_empty(tokens, self.width, dtype=products.logits_dtype(hidden))
+
+    def logits(self, hidden: Tensor, weight: Tensor, buffer: Tensor | None = None) -> Tensor:
+        """With -inf in the padding."""
+        logits_nv = self.buffer(hidden, len(hidden)) if buffer is None else buffer[: len(hidden)]
+        products.write_logits(logits_nv, hidden.detach(), weight.detach()[: self.width])
+        if self.real < self.width:
+            logits_nv[:, self.real :] = -torch.inf
         return logits_nv
 
     def gathered(self, values: Tensor) -> Tensor:
@@ -52,7 +63,7 @@ class Shard:
 
     def columns(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Valid columns for `ids`, and which of the ids are really here. A negative id is nowhere."""
-        local = ids - self.start
+        local = ids.long() - self.start
         return local.clamp(0, self.width - 1), (local >= 0) & (local < self.real)
 
     def picked(self, logits_nv: Tensor, ids_nk: Tensor) -> Tensor:
@@ -64,15 +75,18 @@ class Shard:
         """The k largest values of the whole vocabulary in fp32, largest first, and their ids."""
         values, ids = values_nv.max(1, keepdim=True) if k == 1 else values_nv.topk(min(k, self.width))
         values, ids = values.float(), ids + self.start
+        if (short := k - values.shape[1]) > 0:
+            values, ids = pad(values, (0, short), value=-torch.inf), pad(ids, (0, short), value=-1)
         if self.group is None:
             return values, ids
-        if (short := k - values.shape[1]) > 0:
-            values, ids = torch.nn.functional.pad(values, (0, short), value=-torch.inf), torch.nn.functional.pad(ids, (0, short))
         values, ids = (self.gathered(part).permute(1, 0, 2).flatten(1) for part in (values, ids))
         values, places = values.sort(dim=1, descending=True, stable=True)
         return values[:, :k], ids.gather(1, places[:, :k])
 
-    def without(self, logits_nv: Tensor, ids_nk: Tensor) -> None:
-        """Set the logits of `ids` to -inf."""
+    def add(self, logits_nv: Tensor, ids_nk: Tensor, amounts_nk: Tensor | float) -> None:
+        """Add to the logits of those `ids` that are here."""
         columns, here = self.columns(ids_nk)
-        logits_nv.scatter_add_(1, columns, torch.where(here, -torch.inf, 0.0).to(logits_nv.dtype))
+        # On CPU, `scatter_add_` would make an fp32 copy of all bf16 logits.
+        places = columns + torch.arange(len(columns), device=columns.device)[:, None] * self.width
+        amounts = torch.where(here, amounts_nk, 0.0).to(logits_nv.dtype)
+        logits_nv.view(-1).index_add_(0, places.flatten(), amounts.flatten())

@@ -8,16 +8,19 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from nemo_distill.losses import divergences, passes
-from nemo_distill.losses.chunk import Chunk, Objective, Terms, label_term
+from nemo_distill.losses.chunk import Chunk, Objective, Terms, cross_entropy, label_term
 from nemo_distill.losses.compilation import tuned
 from nemo_distill.losses.divergences import FLOOR
+
+Kind = Literal["bucket", "renormalized", "sample", "cross_entropy"]
 
 
 @dataclasses.dataclass(frozen=True)
 class SparseTargets:
-    """The teacher's log-probabilities, at the loss's temperature, of some distinct ids for each token.
+    """The teacher's log-probabilities, at the loss's temperature, of some ids for each token.
 
     `kind` says what becomes of the other ids:
 
@@ -25,19 +28,25 @@ class SparseTargets:
     - `renormalized`: both models are renormalised over the entries. Any divergence applies.
     - `sample`: the entries are weighted draws, and the term is Σ p·(log p − log s).
     - `cross_entropy`: the term is −Σ p·log s.
+
+    A token's ids must be distinct, except in `cross_entropy`, where the probabilities of a repeated id add up.
     """
 
     indices: Tensor
     """[tokens, k]; -1 marks an unused entry."""
     logprobs: Tensor
     """[tokens, k]"""
-    kind: Literal["bucket", "renormalized", "sample", "cross_entropy"] = "cross_entropy"
+    kind: Kind = "cross_entropy"
     rest: Tensor | None = None
     """[tokens]"""
 
     def __getitem__(self, tokens: slice | Tensor) -> "SparseTargets":
         rest = None if self.rest is None else self.rest[tokens]
         return SparseTargets(self.indices[tokens], self.logprobs[tokens], self.kind, rest)
+
+    def likeliest(self) -> Tensor:
+        """[tokens, 1]"""
+        return self.indices.gather(1, self.logprobs.masked_fill(self.indices < 0, -torch.inf).argmax(1, keepdim=True))
 
 
 def top_targets(objective: Objective, teacher_nv: Tensor, k: int, renormalize: bool = False) -> SparseTargets:
@@ -48,8 +57,9 @@ def top_targets(objective: Objective, teacher_nv: Tensor, k: int, renormalize: b
     if renormalize:
         return SparseTargets(ids_nk, top_nk.log_softmax(1), "renormalized")
     # The bucket is summed directly: 1 - Σ p has no digits left where the top holds nearly everything.
-    objective.shard.without(teacher_nv, ids_nk)
-    buckets = torch.cat([top_nk, objective.norm(teacher_nv)[:, None]], 1).log_softmax(1)
+    objective.shard.add(teacher_nv, ids_nk, -torch.inf)
+    rest_n = objective.norm(teacher_nv)
+    buckets = torch.cat([top_nk, rest_n.masked_fill(rest_n <= passes.EMPTY, -torch.inf)[:, None]], 1).log_softmax(1)
     return SparseTargets(ids_nk, buckets[:, :-1], "bucket", buckets[:, -1])
 
 
@@ -58,18 +68,20 @@ def sampled_targets(objective: Objective, teacher_nv: Tensor, k: int, uniform_n:
 
     Token i is drawn with probability min(1, p_i / τ) and weighs max(p_i, τ), with τ such that there are k draws. So
     the likeliest tokens are kept exactly, and the others are drawn at even steps of τ along their cumulative mass.
+    Overwrites the logits.
     """
     shard = objective.shard
     top_nk, ids_nk = shard.top(teacher_nv, k)
-    mass_nv = (passes.scaled(teacher_nv, objective.heat) - (norm_n := objective.norm(teacher_nv))[:, None]).exp()
+    norm_n = objective.norm(teacher_nv)
+    mass_nv = passes.scaled(teacher_nv, objective.heat).sub_(norm_n[:, None]).exp_()
     top_nk = (passes.scaled(top_nk, objective.heat) - norm_n[:, None]).exp()
     slots_k = torch.arange(top_nk.shape[1], device=top_nk.device)
 
     columns, here = shard.columns(ids_nk)
-    mass_nv.scatter_reduce_(1, columns, torch.where(here, 0.0, 1.0), "prod")
+    mass_nv.scatter_reduce_(1, columns, 1 - here.float(), "prod")
     from_here_nk = top_nk.flip(1).cumsum(1).flip(1) + shard.summed(mass_nv.sum(1))[:, None]
     exact_nk = (top_nk * (len(slots_k) - slots_k) >= from_here_nk).int().cumprod(1).bool()
-    mass_nv.scatter_add_(1, columns, torch.where(here & ~exact_nk, top_nk, 0.0))
+    shard.add(mass_nv, ids_nk, top_nk * ~exact_nk)
 
     cumulative_nv = mass_nv.cumsum(1, dtype=torch.float64)
     ends = shard.gathered(cumulative_nv[:, -1]).cumsum(0)
@@ -84,61 +96,75 @@ def sampled_targets(objective: Objective, teacher_nv: Tensor, k: int, uniform_n:
 
     ids_nk, weights_nk = torch.where(exact_nk, ids_nk, drawn_nk), torch.where(exact_nk, top_nk, step_n1.float())
     # Rounding can let a token whose mass is just τ be drawn twice, in neighbouring slots.
-    twice = torch.nn.functional.pad(ids_nk[:, 1:] == ids_nk[:, :-1], (1, 0))
+    twice = pad(ids_nk[:, 1:] == ids_nk[:, :-1], (1, 0))
     weights_nk = torch.where(twice, 0.0, weights_nk + (weights_nk * twice).roll(-1, 1))
     return SparseTargets(torch.where(weights_nk > 0, ids_nk, -1), weights_nk.log(), "sample")
 
 
-def _term(objective: Objective, buckets: Tensor, targets: SparseTargets) -> Tensor:
-    """Each token's term, from the student's scaled logits of the entries, and of all the rest as one."""
-    used_nk = targets.indices >= 0
-    teacher_nk = torch.where(used_nk, targets.logprobs.float(), FLOOR).clamp(min=FLOOR)
+def _merged(ids_nk: Tensor, mass_nk: Tensor) -> tuple[Tensor, Tensor]:
+    """Each id once, with all its mass."""
+    ids_nk, order_nk = ids_nk.sort(1)
+    firsts_nk = torch.searchsorted(ids_nk, ids_nk)
+    mass_nk = torch.zeros_like(mass_nk).scatter_add_(1, firsts_nk, mass_nk.gather(1, order_nk))
+    return torch.where(firsts_nk == torch.arange(ids_nk.shape[1], device=ids_nk.device), ids_nk, -1), mass_nk
+
+
+def _term(objective: Objective, buckets: Tensor, teacher_nk: Tensor, targets: SparseTargets) -> tuple[Tensor, Tensor]:
+    """Each token's term, and its gradient at `buckets`: the student's scaled logits of the entries and the rest."""
     if targets.kind == "renormalized":
-        return divergences.between(objective.divergence, buckets[:, :-1], teacher_nk, objective.share)
+        value_n, gradient = divergences.with_gradient(
+            objective.divergence, buckets[:, :-1], teacher_nk, objective.share
+        )
+        return value_n, pad(gradient, (0, 1))
     if targets.kind == "bucket":
         assert targets.rest is not None
-        teacher = torch.cat([teacher_nk, targets.rest[:, None]], 1)
-        return divergences.between(objective.divergence, buckets, teacher, objective.share)
-    student_nk = buckets.log_softmax(1)[:, :-1]
-    return (teacher_nk.exp() * (teacher_nk - student_nk if targets.kind == "sample" else -student_nk)).sum(1)
+        teacher = torch.cat([teacher_nk, targets.rest[:, None].float()], 1)
+        return divergences.with_gradient(objective.divergence, buckets, teacher, objective.share)
+    student, teacher = divergences.log_softmax(buckets), pad(teacher_nk.clamp(min=FLOOR), (0, 1), value=FLOOR)
+    mass = teacher.exp()
+    value_n = (mass * (teacher - student if targets.kind == "sample" else -student)).sum(1)
+    return value_n, student.exp() * mass.sum(1, keepdim=True) - mass
 
 
 def sparse_terms(objective: Objective, chunk: Chunk, targets: SparseTargets) -> Terms:
     """Each token's terms. If a gradient is wanted, it replaces the student's logits."""
     shard, student_nv, heat, labels_n = objective.shard, chunk.student_nv, objective.heat, chunk.labels_n
-    ids_nk = targets.indices
+    ids_nk, teacher_nk = targets.indices, targets.logprobs.float().masked_fill(targets.indices < 0, -torch.inf)
+    if targets.kind == "cross_entropy":
+        ids_nk, mass_nk = _merged(ids_nk.contiguous(), teacher_nk.exp())
+        teacher_nk = mass_nk.log()
     picked = shard.picked(student_nv, ids_nk if labels_n is None else torch.cat([ids_nk, labels_n[:, None]], 1))
     entries_nk = torch.where(ids_nk >= 0, picked[:, : ids_nk.shape[1]], -torch.inf)
-    shard.without(student_nv, ids_nk)
+    shard.add(student_nv, ids_nk, -torch.inf)
     rest_n = objective.norm(student_nv)
     buckets = torch.cat([passes.scaled(entries_nk, heat), rest_n[:, None]], 1)
-    with torch.enable_grad():
-        value_n = _term(objective, buckets.requires_grad_(), targets) * objective.term_scale
-    terms, buckets_leaf, buckets = {"logits": value_n.detach()}, buckets, buckets.detach()
+    value_n, gradient = _term(objective, buckets, teacher_nk, targets)
+    terms = {"logits": value_n * objective.term_scale}
 
     cold_norm = label_weight = label_column = None
     if labels_n is not None:
         cold_rest = rest_n if heat is None else objective.norm(student_nv, cold=True)
         cold_norm = torch.cat([entries_nk, cold_rest[:, None]], 1).logsumexp(1)
-        entropy_n = torch.where(labels_n >= 0, cold_norm - passes.scaled(picked[:, -1], None), 0.0)
-        label_terms, label_weight = label_term(objective, chunk, entropy_n)
+        label_terms, label_weight = label_term(objective, chunk, cross_entropy(picked[:, -1], cold_norm, labels_n))
         terms |= label_terms
     if chunk.logits_weight_n is None:
         return terms
 
-    (gradient,) = torch.autograd.grad(value_n, buckets_leaf, chunk.logits_weight_n / objective.temperature)
-    # The rest's gradient spreads over its members by their softmax within it. An empty rest gets none.
-    gradient_nk, softmax_weight = gradient[:, :-1], torch.where(rest_n > FLOOR / 2, gradient[:, -1], 0.0)
-    if labels_n is not None and label_weight is not None and cold_norm is not None:
+    gradient = gradient * (chunk.logits_weight_n * (objective.term_scale / objective.temperature))[:, None]
+    # The rest's gradient spreads over its members by their softmax within it.
+    gradient_nk, softmax_weight = gradient[:, :-1], gradient[:, -1].contiguous()
+    if labels_n is None or label_weight is None or cold_norm is None:
+        cold_norm = None
+    else:
         is_label_nk = (ids_nk == labels_n[:, None]) & (ids_nk >= 0)
-        gradient_nk = gradient_nk + label_weight[:, None] * ((entries_nk - cold_norm[:, None]).exp() - is_label_nk.float())
+        cold_nk = (entries_nk - cold_norm[:, None]).exp()
+        gradient_nk = gradient_nk + label_weight[:, None] * (cold_nk - is_label_nk.float())
         label_column = torch.where(is_label_nk.any(1), -1, labels_n - shard.start).int()
         if heat is None:
             softmax_weight, cold_norm = softmax_weight + label_weight * (rest_n - cold_norm).exp(), None
     tuned(passes.write_gradient, objective.compile)(
-        *(None, student_nv, None, rest_n, None, heat, objective.share),
-        *(None, softmax_weight, cold_norm, label_weight, label_column),
+        *(None, student_nv, None, rest_n, None, heat),
+        *(objective.share, None, softmax_weight, cold_norm, label_weight, label_column),
     )
-    columns, here = shard.columns(ids_nk)
-    student_nv.scatter_add_(1, columns, torch.where(here, gradient_nk, 0.0).to(student_nv.dtype))
+    shard.add(student_nv, ids_nk, gradient_nk)
     return terms

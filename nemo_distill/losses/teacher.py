@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_distill.losses import sparse
-from nemo_distill.losses.chunk import cross_entropy
-from nemo_distill.losses.head import chunk_tokens, chunks, objective_for
+from nemo_distill.losses.chunk import Objective, cross_entropy_of
+from nemo_distill.losses.head import chunk_tokens, chunks
+from nemo_distill.losses.shards import Shard
 
 
 @torch.no_grad()
@@ -26,15 +27,16 @@ def teacher_targets(
 ) -> dict[str, Tensor]:
     """`indices`, `logprobs` and `rest` of the k likeliest tokens, or of k draws if `uniform` [N] is given.
 
-    With `labels`, also `teacher_ce`.
+    With `labels`, also `teacher_ce`. With no tokens, nothing.
     """
-    objective = objective_for(weight_vH, vocab_size, group, temperature, compile=False)
-    shard, found = objective.shard, []
-    # A quarter of the head's chunk, as the passes here hold fp32 and fp64 copies.
-    for part in chunks(len(hidden_NH), chunk_tokens(shard.width, hidden_NH.device.type) // 4):
-        logits_nv, terms = shard.logits(hidden_NH[part], weight_vH), {}
+    shard, found = Shard.of(len(weight_vH), vocab_size, group), []
+    objective = Objective.forward_kl(shard, hidden_NH.device, temperature, compile=False)
+    most = chunk_tokens(len(weight_vH), hidden_NH) // (1 if uniform is None else 2)  # Draws need fp64 sums.
+    buffer = shard.buffer(hidden_NH, min(most, len(hidden_NH)))
+    for part in chunks(len(hidden_NH), most):
+        logits_nv, terms = shard.logits(hidden_NH[part], weight_vH, buffer), {}
         if labels is not None:
-            terms["teacher_ce"] = cross_entropy(shard, logits_nv, objective.norm(logits_nv, cold=True), labels[part])
+            terms["teacher_ce"] = cross_entropy_of(objective, logits_nv, labels[part])
         if uniform is None:
             targets = sparse.top_targets(objective, logits_nv, k)
         else:

@@ -1,0 +1,56 @@
+"""Refuses arguments of the fused head that would give a wrong loss, or an obscure error."""
+
+import typing
+
+import torch
+from torch import Tensor
+
+from nemo_distill.losses.divergences import DIVERGENCES
+from nemo_distill.losses.sparse import Kind, SparseTargets
+
+
+def check_settings(divergence: str, beta: float, skew: float, **positive: float | None) -> None:
+    if divergence not in DIVERGENCES:
+        raise ValueError(f"divergence must be one of {', '.join(DIVERGENCES)}, not {divergence!r}")
+    for name, share in (("beta", beta), ("skew", skew)):
+        if not 0 < share < 1:
+            raise ValueError(f"{name} must lie between 0 and 1, not {share}")
+    for name, value in positive.items():
+        if value is not None and not value > 0:
+            raise ValueError(f"{name} must be above 0, not {value}")
+
+
+def check_layer(owner: str, hidden: Tensor, weight: Tensor, tokens: int) -> None:
+    if weight.dim() != 2:
+        raise ValueError(f"{owner}_weight must be [vocabulary, hidden], not {list(weight.shape)}")
+    if hidden.shape != (tokens, weight.shape[1]):
+        raise ValueError(f"{owner}_hidden must be [tokens, {weight.shape[1]}] for its layer, not {list(hidden.shape)}")
+
+
+def check_per_token(tokens: int, **given: Tensor | None) -> None:
+    for name, values in given.items():
+        if values is not None and values.shape != (tokens,):
+            raise ValueError(f"{name} must be [{tokens}], one for each token, not {list(values.shape)}")
+
+
+def check_ids(name: str, ids: Tensor, vocab_size: int) -> None:
+    """On a GPU this asserts on the device, so that the host need not wait for it."""
+    known, problem = (ids < vocab_size).all(), f"{name} must be below the vocabulary's size, {vocab_size}"
+    if not ids.is_cpu:
+        torch._assert_async(known, problem)
+    elif not known:
+        raise ValueError(f"{problem}, not {int(ids.max())}")
+
+
+def check_targets(targets: SparseTargets, divergence: str, tokens: int, vocab_size: int) -> None:
+    if targets.kind not in typing.get_args(Kind):
+        raise ValueError(f"targets.kind must be one of {', '.join(typing.get_args(Kind))}, not {targets.kind!r}")
+    if targets.kind in ("sample", "cross_entropy") and divergence != "forward_kl":
+        raise ValueError(f"targets of kind {targets.kind} give forward_kl alone, not {divergence}")
+    if targets.kind == "bucket" and targets.rest is None:
+        raise ValueError("targets of kind bucket need `rest`")
+    if targets.indices.shape[:-1] != (tokens,) or targets.logprobs.shape != targets.indices.shape:
+        shapes = f"{list(targets.indices.shape)} and {list(targets.logprobs.shape)}"
+        raise ValueError(f"targets.indices and targets.logprobs must both be [{tokens}, k], not {shapes}")
+    check_per_token(tokens, rest=targets.rest)
+    check_ids("targets.indices", targets.indices, vocab_size)

@@ -1,0 +1,60 @@
+"""The head's matrix products, in the fastest form that each device has.
+
+Shapes: n tokens, v rows of an output layer, h the hidden size.
+"""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+_BLOCK = 2048  # rows of an output layer whose fp32 copy stays in a CPU's cache
+
+
+@functools.cache
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether this CPU has instructions to multiply in `dtype`. Without, they are many times as slow as in fp32."""
+    if dtype != torch.bfloat16:
+        return dtype != torch.float16
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":  # There oneDNN claims bf16 even if it must emulate it.
+        return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def logits_dtype(hidden: Tensor) -> torch.dtype:
+    return torch.float32 if hidden.is_cpu and not cpu_multiplies(hidden.dtype) else hidden.dtype
+
+
+def _blocks(layer_vh: Tensor, logits_nv: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(layer_vh.split(_BLOCK), logits_nv.split(_BLOCK, 1), strict=True)
+
+
+def write_logits(logits_nv: Tensor, hidden_nh: Tensor, weight_vh: Tensor) -> None:
+    hidden_nh = hidden_nh.to(logits_nv.dtype)
+    if weight_vh.dtype == logits_nv.dtype:
+        torch.mm(hidden_nh, weight_vh.T, out=logits_nv)
+        return
+    for rows, columns in _blocks(weight_vh, logits_nv):
+        torch.mm(hidden_nh, rows.to(logits_nv.dtype).T, out=columns)
+
+
+def hidden_gradient(gradient_nv: Tensor, weight_vh: Tensor) -> Tensor:
+    if weight_vh.dtype.itemsize >= gradient_nv.dtype.itemsize:
+        return gradient_nv @ weight_vh.to(gradient_nv.dtype)
+    total_nh = gradient_nv.new_zeros(len(gradient_nv), weight_vh.shape[1])
+    for rows, columns in _blocks(weight_vh, gradient_nv):
+        total_nh.addmm_(columns, rows.to(columns.dtype))
+    return total_nh
+
+
+def add_weight_gradient(total_vh: Tensor, gradient_nv: Tensor, hidden_nh: Tensor, first: bool) -> None:
+    """Add a chunk's weight gradient to the sum, which the first chunk starts."""
+    hidden_nh, beta = hidden_nh.to(gradient_nv.dtype), 0 if first else 1
+    if gradient_nv.dtype == total_vh.dtype:
+        total_vh.addmm_(gradient_nv.T, hidden_nh, beta=beta)
+    elif gradient_nv.is_cuda:
+        torch.addmm(total_vh, gradient_nv.T, hidden_nh, out_dtype=total_vh.dtype, beta=beta, out=total_vh)
+    else:  # CPUs have no product with a wider result.
+        for rows, columns in _blocks(total_vh, gradient_nv):
+            (rows.copy_ if first else rows.add_)(columns.T @ hidden_nh)
