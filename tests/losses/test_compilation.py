@@ -1,0 +1,58 @@
+"""The compiled passes: the same answers, from one compilation, or from none where there is no compiler."""
+
+import logging
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from nemo_distill.losses import compilation, products
+from tests.losses.cases import check, labelled, layers, with_targets
+from tests.losses.reference import DIVERGENCES
+
+ROWS = 1031  # A prime, so that every vectorised loop has a tail.
+
+
+@pytest.fixture(autouse=True)
+def compiler(monkeypatch):
+    monkeypatch.setattr(compilation, "_COMPILER", compilation.Compiler())
+    monkeypatch.setattr(products, "cpu_multiplies", lambda dtype: True)
+
+
+def _case(name, tokens, temperature):
+    if name in DIVERGENCES[1:]:
+        return layers(tokens, ROWS) | {"divergence": name, "beta": temperature / 4, "skew": temperature / 4}
+    case = labelled(layers(tokens, ROWS, dtype=torch.bfloat16), ROWS - 4) | {"vocab_size": ROWS - 4}
+    case |= {"temperature": temperature, "lm_weight": temperature / 2}
+    return case if name == "forward_kl" else with_targets(case, name, size=ROWS - 4)
+
+
+@pytest.mark.parametrize("name", [*DIVERGENCES, "bucket"])
+def test_equals_the_reference_and_compiles_once(name, device, caplog):
+    before = counters["stats"]["unique_graphs"]
+    check(_case(name, 3, 1.5) | {"compile": True}, device)
+    compiled = counters["stats"]["unique_graphs"]
+    for tokens, chunk_size in ((0, None), (1, None), (2, None), (37, 8), (ROWS, None)):
+        check(_case(name, tokens, 2.5) | {"compile": True, "chunk_size": chunk_size}, device)
+    assert before < compiled == counters["stats"]["unique_graphs"]
+    assert "uncompiled" not in caplog.text
+
+
+def test_without_a_compiler_it_says_so_once_and_goes_on(tmp_path, caplog):
+    missing = {"cpp.cxx": (None, str(tmp_path / "no-compiler")), "fx_graph_cache": False}
+    with torch._inductor.config.patch(missing), caplog.at_level(logging.WARNING, "nemo_distill"):
+        for divergence in ("forward_kl", "jsd"):
+            check(layers(rows=77) | {"compile": True, "divergence": divergence, "chunk_size": 4})
+    (notice,) = [record.getMessage() for record in caplog.records]
+    assert "uncompiled" in notice and "\n" not in notice
+
+
+def test_a_toy_is_not_compiled(monkeypatch):
+    monkeypatch.setattr(compilation, "_COMPILER", None)
+    check(layers())
+
+
+@pytest.mark.parametrize("divergence", ["forward_kl", "jsd"])
+def test_eager_passes_take_a_few_tokens_at_a_time(divergence, device, monkeypatch):
+    monkeypatch.setattr(compilation, "_EAGER_LOGITS", {device: 300})
+    check(labelled(layers()) | {"divergence": divergence, "lm_weight": 1.0, "temperature": 2.0}, device)
