@@ -1,7 +1,6 @@
 """A task other than the first: it starts the ranks that the leader asks for, and passes their messages on."""
 
 import dataclasses
-import signal
 from multiprocessing.connection import Connection, wait
 
 from nemo_distill.errors import DistillError, RunFailed
@@ -44,7 +43,7 @@ def _obey(task: Task, leader: Connection) -> Farewell:
                         if isinstance(order, Farewell):
                             return order
                         if isinstance(order, StopWanted) and ranks:
-                            ranks.signal(signal.SIGTERM)
+                            ranks.ask_to_stop()
                         elif isinstance(order, Call):
                             ranks = LocalRanks(order, own_ranks(task, order))
                         elif order is None:  # The call is over.

@@ -2,7 +2,6 @@
 
 import contextlib
 import pickle
-import signal
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -75,7 +74,9 @@ class Launcher:
                 yield line.recv() if line in tasks else ranks.receive(line)
             except (EOFError, OSError):
                 del self._followers[tasks[line]]
-                yield Failed(RunFailed(f"task {tasks[line]} was killed; the same command goes on from the last checkpoint"), True)
+                yield Failed(
+                    RunFailed(f"task {tasks[line]} was killed; the same command goes on from the last checkpoint"), True
+                )
 
     def _outcome(self, ranks: LocalRanks, count: int, listener: Listener, can_stop: bool) -> object:
         wishes: list[StopWanted] = []
@@ -98,7 +99,7 @@ class Launcher:
                     stop_at_once()
                 if wishes and can_stop and not failures:
                     listener(Notice("Stopping after this step; Ctrl-C twice stops at once, without saving."))
-                    ranks.signal(signal.SIGTERM)
+                    ranks.ask_to_stop()
                     self._tell(wishes[0])
                     wishes.clear()
         if failures:

@@ -10,10 +10,18 @@ from nemo_distill.launch.messages import Call, Failed, Started
 from nemo_distill.launch.server import server_for
 
 
+def _threads(call: Call, ranks: range) -> int:
+    """A rank's share of the cores. If each rank is a task of Slurm's, this process may have only that share."""
+    cores, booked = len(os.sched_getaffinity(0)), os.environ.get("SLURM_CPUS_PER_TASK", "")
+    if booked.isdecimal() and "SLURM_STEP_ID" in os.environ and "LOCAL_WORLD_SIZE" not in os.environ:
+        return max(1, min(cores, int(booked)) // len(ranks))
+    return max(1, cores // call.devices)
+
+
 class LocalRanks:
     def __init__(self, call: Call, ranks: range) -> None:
         self._call, self._server = call, server_for(call.accelerator)
-        self._threads = max(1, len(os.sched_getaffinity(0)) // call.devices)
+        self._threads = _threads(call, ranks)
         self._process_ids: dict[Connection, int] = {}
         self.lines = {self._server.fork(): rank for rank in ranks}
         call.log_stem.parent.mkdir(parents=True, exist_ok=True)
@@ -40,6 +48,9 @@ class LocalRanks:
             f"rank {rank} was killed, perhaps for lack of memory; see {self._call.log_stem}-rank{rank}.log. "
             "The same command goes on from the last checkpoint."
         )
+
+    def ask_to_stop(self) -> None:
+        self.signal(signal.SIGUSR1)  # Lightning has its own ideas about SIGTERM.
 
     def signal(self, number: int) -> None:
         for process_id in self._process_ids.values():

@@ -1,6 +1,7 @@
 """A rank's life, from the fork to its outcome."""
 
 import ctypes
+import datetime
 import logging
 import os
 import pickle
@@ -14,6 +15,7 @@ from nemo_distill.launch import channel
 from nemo_distill.launch.messages import Call, Finished, Notice, Started
 
 _PR_SET_PDEATHSIG = 1
+_PATIENCE = datetime.timedelta(minutes=30)  # Nodes that import NeMo from a shared disk can be minutes apart.
 _MEETING_PLACE = "NEMO_DISTILL_MEETING_PLACE"
 
 
@@ -30,7 +32,7 @@ def open_store() -> Any:
     if not place.startswith("tcp://"):
         return dist.FileStore(place, ranks)
     host, _, port = place.removeprefix("tcp://").rpartition(":")
-    return dist.TCPStore(host, int(port), ranks, is_master=rank == 0)
+    return dist.TCPStore(host, int(port), ranks, is_master=rank == 0, timeout=_PATIENCE)
 
 
 def _take_environment(call: Call, rank: int, given: dict[str, str]) -> None:

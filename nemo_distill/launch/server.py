@@ -27,8 +27,11 @@ class Server:
         lifeline, self._lifeline = os.pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         descriptors = (theirs.fileno(), lifeline)
-        # Our folder comes last on the path, where it matters only if the package is not installed.
-        start = f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); from {__name__} import serve; serve()"
+        # This very copy of the package, installed or not, and nothing else from the folder that holds it.
+        start = (
+            f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); import nemo_distill; "
+            f"del sys.path[0]; from {__name__} import serve; serve()"
+        )
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             self._process = subprocess.Popen(

@@ -1,0 +1,83 @@
+"""What a pyxis container must see of the host."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from nemo_distill.errors import BadInput
+from nemo_distill.recipe import Recipe
+from nemo_distill.storage import home
+
+CODE = "/opt/nemo-distill"
+"""The folder in the container that holds the package."""
+
+# pyxis splits its list at commas and colons, and enroot reads each mount as a line of fstab, through a shell.
+_UNMOUNTABLE = re.compile(r"""[\s,:"'`$\\#]""")
+
+
+def caches() -> dict[str, Path]:
+    """The folders that `prepare` fills, by the variables that name them."""
+    from huggingface_hub import constants
+
+    hub = {"HF_HOME": constants.HF_HOME, "HF_HUB_CACHE": constants.HF_HUB_CACHE}
+    return {"NEMO_DISTILL_HOME": home()} | {name: Path(path).absolute() for name, path in hub.items()}
+
+
+def written_folders(recipe: Recipe) -> list[Path]:
+    """Those that the job writes to. They must exist before they can be mounted."""
+    cache = [Path(recipe.teacher.cache.path)] if recipe.teacher and recipe.teacher.cache else []
+    return [Path(recipe.output_dir), *cache, *caches().values()]
+
+
+def _holder(location: str) -> Path:
+    """The file or folder that holds all that a location stands for."""
+    path = Path(location)
+    if path.exists():
+        return path.parent if path.suffix in (".bin", ".idx") else path
+    return next(parent for parent in path.parents if parent.exists())  # a glob, or the prefix of a .bin/.idx pair
+
+
+def _read_paths(recipe: Recipe) -> Iterator[Path]:
+    sources = [source.path for source in (*recipe.data.train, *(recipe.data.validation or ()))]
+    models = (recipe.teacher and recipe.teacher.weights, recipe.student.weights, recipe.tokenizer)
+    for location in (*sources, *models, recipe.data.chat_template):
+        if location and location.startswith("/") and "{%" not in location and "{{" not in location:
+            yield _holder(location)
+            # A snapshot from the hub, for one, holds only links to files that lie elsewhere.
+            path = Path(location)
+            inside = path.rglob("*") if path.is_dir() else map(Path, glob.glob(location, recursive=True))
+            yield from (entry.resolve().parent for entry in inside if entry.is_symlink() and entry.exists())
+
+
+def _given(mount: str) -> tuple[str, ...]:
+    """An entry of `slurm.mounts` as source, target and, perhaps, flags."""
+    source, *rest = mount.split(":")
+    source = os.path.expanduser(os.path.expandvars(source))
+    parts = (source, *(rest or [source]))
+    if len(parts) > 3 or not all(part.startswith("/") for part in parts[:2]):
+        raise BadInput(f"slurm.mounts: {mount!r} is not a mount; write /path, /source:/target or /source:/target:ro")
+    return parts
+
+
+def mounts(recipe: Recipe) -> list[str]:
+    """As `source:target`. Each path of the recipe keeps its name, so that the recipe means the same inside."""
+    given = [_given(mount) for mount in recipe.slurm.mounts]
+    covered = [Path(target) for _, target, *_ in given]
+    needed = {form for path in (*written_folders(recipe), *_read_paths(recipe)) for form in (path, path.resolve())}
+    own = []
+    for path in sorted(needed):
+        if path == Path("/"):
+            raise BadInput("slurm.container: a path of the recipe would need / mounted; move its files into a folder")
+        if not any(path.is_relative_to(other) for other in covered):
+            covered.append(path)
+            own.append((str(path), str(path)))
+    every = [(str(Path(__file__).parents[1]), f"{CODE}/nemo_distill"), *own, *given]
+    for part in (part for mount in every for part in mount):
+        if found := _UNMOUNTABLE.search(part):
+            raise BadInput(
+                f"slurm.container: pyxis cannot mount {part!r}, as it holds {found[0]!r}; rename it, or put a folder "
+                "above it in slurm.mounts"
+            )
+    return [":".join(mount) for mount in sorted(every, key=lambda mount: Path(mount[1]))]  # outer ones first

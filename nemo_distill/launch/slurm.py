@@ -1,0 +1,72 @@
+"""Talking to Slurm: submitting a script, and waiting for its job."""
+
+import dataclasses
+import os
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+from nemo_distill.errors import BadInput, RunFailed
+
+_ENDED = frozenset(
+    {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
+)
+_LONGEST_PAUSE = 30.0  # seconds between two questions to the controller
+_PATIENCE = 1800.0  # seconds without an answer from it
+
+
+@dataclasses.dataclass(frozen=True)
+class Ending:
+    state: str
+    exit_code: int
+    """The script's, as a shell gives it. It is 0 only if the job is COMPLETED."""
+
+
+def require_sbatch() -> None:
+    if not shutil.which("sbatch"):
+        raise BadInput("sbatch is not on PATH; submit from a login node of the cluster, or use --dry-run")
+
+
+def submit_script(script: Path) -> str:
+    """The job's number."""
+    answer = subprocess.run(["sbatch", "--parsable", str(script)], capture_output=True, text=True)
+    if answer.returncode or not answer.stdout.strip():
+        raise BadInput(f"Slurm refused {script}; look at the recipe's `slurm` section:\n{answer.stderr.strip()}")
+    return answer.stdout.split()[-1].partition(";")[0]  # A site's plugins may print lines of their own first.
+
+
+def _ask(*command: str) -> list[str]:
+    """The words of the answer's first line; none if there is no answer."""
+    # A user's defaults, such as SQUEUE_PARTITION, could hide the job.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, env=environment)
+    except OSError:
+        return []
+    return answer.stdout.partition("\n")[0].replace("|", " ").split()
+
+
+def _state(job: str) -> tuple[str, int] | None:
+    """The job's state, and its script's exit code so far."""
+    if words := _ask("squeue", "--noheader", "--states=all", f"--jobs={job}", "--Format=state:40,exit_code:20"):
+        status = words[-1]
+    elif words := _ask("sacct", "--noheader", "-XP", f"--jobs={job}", "--format=state,exitcode"):
+        status = words[-1]  # The controller forgets a job minutes after its end.
+    else:
+        return None
+    # Either `code:signal`, or the two packed as by wait(2).
+    code, signal = map(int, status.split(":")) if ":" in status else divmod(int(status), 256)
+    return words[0], (128 + signal % 128 if signal else code)
+
+
+def wait_for(job: str) -> Ending:
+    """Wait until the job has ended for good. A requeued job keeps its number, and is pending again."""
+    started = answered = time.monotonic()
+    while time.monotonic() - answered < _PATIENCE:
+        if found := _state(job):
+            (state, code), answered = found, time.monotonic()
+            if state in _ENDED:
+                return Ending(state, 0 if state == "COMPLETED" else code or 1)
+        time.sleep(min(_LONGEST_PAUSE, 0.5 + (time.monotonic() - started) / 50))
+    raise RunFailed(f"Slurm has said nothing of job {job} for {_PATIENCE / 60:.0f} minutes; it may still be running")

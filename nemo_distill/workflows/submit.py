@@ -1,0 +1,78 @@
+"""`submit`: check a recipe here, and have Slurm run a frozen copy of it."""
+
+import sys
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from nemo_distill.errors import BadInput, RunFailed, Stopped
+from nemo_distill.launch import sbatch, slurm
+from nemo_distill.plan.room import Fit
+from nemo_distill.recipe import Recipe
+from nemo_distill.runs.folder import RunFolder, recipe_text
+from nemo_distill.storage import digest, write_file
+from nemo_distill.workflows.check import checked_plan
+
+
+def _require_stable(recipe: Recipe) -> None:
+    """The job reads the paths a second time, and would expand a `${NAME}` that is part of a folder's name."""
+    try:
+        is_stable = Recipe.model_validate(recipe.model_dump()).model_dump() == recipe.model_dump()
+    except ValidationError:
+        is_stable = False
+    if not is_stable:
+        raise BadInput(
+            "a folder of the recipe has ${…} in its name, which the job would take for a variable; rename it"
+        )
+
+
+def for_cluster(recipe: Recipe, command: str = "run", cache_may_be_missing: bool = False) -> Recipe:
+    """The recipe, checked, with its nodes and devices fixed. What is `auto` is left to the compute node."""
+    plan = checked_plan(recipe, command, elsewhere=True, cache_may_be_missing=cache_may_be_missing)
+    fit, layout = Fit(plan), plan.layout
+    if problem := fit.problem():
+        if fit.is_hopeless:
+            raise BadInput(problem)
+        assumed = "" if fit.is_known else " on GPUs of 80 GiB"
+        print(f"warning: memory may not suffice{assumed}: {problem}", file=sys.stderr)
+    if layout.accelerator == "gpu" and not recipe.parallel.devices:
+        print(f"warning: parallel.devices is not set, so the job asks for {layout.devices} on a node", file=sys.stderr)
+    frozen = recipe.model_copy(deep=True)
+    frozen.parallel.nodes, frozen.parallel.devices = layout.nodes, layout.devices
+    _require_stable(frozen)
+    return frozen
+
+
+def _end_as(job: str, logs: Path) -> None:
+    try:
+        ending = slurm.wait_for(job)
+    except KeyboardInterrupt:
+        print(f"Job {job} goes on; `scancel {job}` stops it.", file=sys.stderr)
+        raise
+    if ending.exit_code == Stopped.exit_code:
+        raise Stopped(f"Job {job} stopped early ({ending.state}). The same command goes on from what was saved.")
+    if ending.exit_code:
+        error = RunFailed(f"job {job} ended as {ending.state}, with exit code {ending.exit_code}; see {logs}")
+        error.exit_code = ending.exit_code
+        raise error
+    print(f"Job {job} is done.", file=sys.stderr)
+
+
+def submit(recipe: Recipe, command: str, dry_run: bool, wait: bool, after: str | None) -> None:
+    """Prints the job's number, or with `dry_run` its script, and nothing else on stdout."""
+    frozen = for_cluster(recipe, command, cache_may_be_missing=bool(after))
+    text, logs = recipe_text(frozen), RunFolder.of(frozen).logs
+    # Named for its content, so that no later submission can change what a queued job reads.
+    recipe_file = logs / f"{command}-{digest(text, after)[:10]}.yaml"
+    script = sbatch.script(frozen, command, recipe_file, after)
+    if dry_run:
+        print(script, end="")
+        return
+    slurm.require_sbatch()
+    write_file(recipe_file, text)
+    write_file(script_file := recipe_file.with_suffix(".sbatch"), script)
+    job = slurm.submit_script(script_file)
+    print(f"Submitted job {job}; its script, recipe and output are in {logs}", file=sys.stderr)
+    print(job, flush=True)
+    if wait:
+        _end_as(job, logs)
