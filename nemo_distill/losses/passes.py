@@ -8,7 +8,7 @@ Logits may be bf16; all arithmetic is fp32.
 import torch
 from torch import Tensor
 
-from nemo_distill.losses.divergences import DIVERGENCES, FLOOR
+from nemo_distill.losses.divergences import DIVERGENCES, FLOOR, exp
 
 EMPTY = -1e30  # the norm of logits that are all -inf
 
@@ -31,15 +31,15 @@ def _top(logits_nv: Tensor, heat: Tensor | None) -> Tensor:
 
 def local_norm(logits_nv: Tensor, heat: Tensor | None) -> Tensor:
     top_n = _top(logits_nv, heat)
-    return top_n + _shifted(logits_nv, heat, top_n).exp().sum(1).clamp(min=1).log()
+    return top_n + exp(_shifted(logits_nv, heat, top_n)).sum(1).clamp(min=1).log()
 
 
 def local_kl(p_nv: Tensor, q_nv: Tensor, heat: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """Both norms, and KL(p‖q) between the softmaxes over this rank's columns, at one exponential a logit."""
     p_top_n, q_top_n = _top(p_nv, heat), _top(q_nv, heat)
     p, q = _log_probabilities(p_nv, heat, p_top_n), _log_probabilities(q_nv, heat, q_top_n)
-    p_sum_n, q_sum_n = p.exp().sum(1).clamp(min=1), q.exp().sum(1).clamp(min=1)
-    kl_n = (p.exp() * (p - q)).sum(1) / p_sum_n + (q_sum_n / p_sum_n).log()
+    p_sum_n, q_sum_n = exp(p).sum(1).clamp(min=1), exp(q).sum(1).clamp(min=1)
+    kl_n = (exp(p) * (p - q)).sum(1) / p_sum_n + (q_sum_n / p_sum_n).log()
     return p_top_n + p_sum_n.log(), q_top_n + q_sum_n.log(), kl_n
 
 
@@ -78,13 +78,13 @@ def write_gradient(
     is not 1, the softmax at temperature 1 (given by `cold_norm`).
     """
     student = _log_probabilities(student_nv, heat, student_norm)
-    gradient = softmax_weight[:, None] * student.exp()
+    gradient = softmax_weight[:, None] * exp(student)
     if name is not None and teacher_nv is not None and teacher_norm is not None and pull_weight is not None:
         _, pull = DIVERGENCES[name](student, _log_probabilities(teacher_nv, heat, teacher_norm), share)
         gradient = gradient + pull_weight[:, None] * pull
     if label_weight is not None and label_column is not None:
         if cold_norm is not None:
-            gradient = gradient + label_weight[:, None] * _log_probabilities(student_nv, None, cold_norm).exp()
+            gradient = gradient + label_weight[:, None] * exp(_log_probabilities(student_nv, None, cold_norm))
         columns = torch.arange(student_nv.shape[1], device=student_nv.device, dtype=torch.int32)
         gradient = gradient - torch.where(columns == label_column[:, None], label_weight[:, None], 0.0)
     student_nv.copy_(gradient)

@@ -26,6 +26,12 @@ def logits_dtype(hidden: Tensor) -> torch.dtype:
     return torch.float32 if hidden.is_cpu and not cpu_multiplies(hidden.dtype) else hidden.dtype
 
 
+def logits_buffer(like: Tensor, tokens: int, width: int, dtype: torch.dtype) -> Tensor:
+    """On CPU, rows that lie a large power of two apart evict each other from the cache, so they get a gap."""
+    stride = -(-width // 64) * 64 + 32 if like.is_cpu else width
+    return like.new_empty(tokens, stride, dtype=dtype)[:, :width]
+
+
 def _blocks(layer_vh: Tensor, logits_nv: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     return zip(layer_vh.split(_BLOCK), logits_nv.split(_BLOCK, 1), strict=True)
 

@@ -35,7 +35,7 @@ class Shard:
         return cls(start, real, min(rows, -(-max(real, 1) // 64) * 64), group)
 
     def buffer(self, hidden: Tensor, tokens: int) -> Tensor:
-        return hidden.new_empty(tokens, self.width, dtype=products.logits_dtype(hidden))
+        return products.logits_buffer(hidden, tokens, self.width, products.logits_dtype(hidden))
 
     def logits(self, hidden: Tensor, weight: Tensor, buffer: Tensor | None = None) -> Tensor:
         """With -inf in the padding."""
@@ -87,6 +87,8 @@ class Shard:
         """Add to the logits of those `ids` that are here."""
         columns, here = self.columns(ids_nk)
         # On CPU, `scatter_add_` would make an fp32 copy of all bf16 logits.
-        places = columns + torch.arange(len(columns), device=columns.device)[:, None] * self.width
+        stride = logits_nv.stride(0)
+        places = columns + torch.arange(len(columns), device=columns.device)[:, None] * stride
         amounts = torch.where(here, amounts_nk, 0.0).to(logits_nv.dtype)
-        logits_nv.view(-1).index_add_(0, places.flatten(), amounts.flatten())
+        flat = logits_nv.as_strided(((len(columns) - 1) * stride + self.width,), (1,))
+        flat.index_add_(0, places.flatten(), amounts.flatten())

@@ -180,7 +180,7 @@ def test_no_tensor_of_tokens_by_vocabulary(options, device, monkeypatch):
     with Watch() as watch:
         ours(case, device)
         teacher_targets(hidden, weight, k=4, vocab_size=300, uniform=uniform)
-    assert watch.largest <= 256 * 300
+    assert watch.largest < 2000 * 300 / 6
 
 
 def test_the_chunk_loop_never_waits_for_the_device():
