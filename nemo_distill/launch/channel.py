@@ -1,9 +1,11 @@
 """A rank's end of the line to its launcher, and its knowledge of when to stop."""
 
 import contextlib
+import errno
 import os
 import signal
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Iterator
@@ -12,6 +14,7 @@ from typing import NoReturn
 
 from nemo_distill.errors import DistillError, RunFailed
 from nemo_distill.launch.messages import Failed
+from nemo_distill.storage import home
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _line: Connection
@@ -40,13 +43,30 @@ def end(outcome: object) -> NoReturn:
     os._exit(0)
 
 
+def _full_disk() -> RunFailed | None:
+    """Found by trying, as torch reports a full disk as an "iostream error", and free space says nothing of a quota."""
+    for folder in (os.path.dirname(_log), home()):
+        try:
+            with tempfile.TemporaryFile(dir=folder) as probe:
+                probe.write(os.urandom(1 << 20))
+                probe.flush()
+                os.fsync(probe.fileno())
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                return RunFailed(
+                    f"cannot write to {folder}: {error.strerror}. Make room, and the same command goes on from what "
+                    "was saved."
+                )
+    return None
+
+
 def fail(error: BaseException) -> NoReturn:
     with contextlib.suppress(OSError):  # The disk may be full.
         traceback.print_exception(error)
     if not isinstance(error, DistillError):
         lines = f"{type(error).__name__}: {error}".strip().splitlines()
         summary = " ".join(lines[:1] + lines[1:][-1:])[:600]
-        error = RunFailed(f"rank {os.environ['RANK']} failed: {summary}\nThe traceback is in {_log}")
+        error = _full_disk() or RunFailed(f"rank {os.environ['RANK']} failed: {summary}\nThe traceback is in {_log}")
     end(Failed(error))
 
 

@@ -50,7 +50,7 @@ def _obey(task: Task, leader: Connection) -> Farewell:
                             if ranks:
                                 ranks.close()
                             leader.send(None)
-                    elif ranks and line in ranks.lines and not isinstance(message := ranks.receive(line), Started):  # type: ignore[arg-type]
+                    elif ranks and line in ranks.lines and not isinstance(message := ranks.receive(line), Started):
                         leader.send(message)
     finally:
         if ranks:

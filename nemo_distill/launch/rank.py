@@ -26,7 +26,9 @@ class _Notices(logging.Handler):
 
 def open_store() -> Any:
     """The store through which this rank finds the others."""
-    import torch.distributed as dist
+    import torch.distributed
+
+    dist: Any = torch.distributed
 
     place, rank, ranks = os.environ[_MEETING_PLACE], int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if not place.startswith("tcp://"):

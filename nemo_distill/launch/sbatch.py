@@ -44,11 +44,17 @@ def _minutes(recipe: Recipe) -> int:
 
 def _warning(recipe: Recipe) -> int:
     """How many seconds before its end the job is told to save."""
+    if chosen := re.search(r"@(\d+)$", str(_given(recipe).get("signal"))):
+        return int(chosen[1])
     return min(_LONGEST_WARNING, _minutes(recipe) * 60 // 10)
 
 
 def _overridden(ours: Options, recipe: Recipe) -> Options:
-    return {name: value for name, value in (ours | _given(recipe)).items() if value is not False}
+    options: Options = {name: value for name, value in (ours | _given(recipe)).items() if value is not False}
+    for name, value in options.items():
+        if re.search(r"[\n\r\0]", str(value)):
+            raise BadInput(f"slurm: sbatch's --{name} cannot hold a line break or a zero byte; change {value!r}")
+    return options
 
 
 def resources(recipe: Recipe) -> Options:
@@ -89,8 +95,6 @@ def _options(recipe: Recipe, logs: Path, after: str | None) -> Options:
 def _directive(name: str, value: str | bool) -> str:
     if isinstance(value, bool):
         return f"#SBATCH --{name}"
-    if re.search(r"[\n\r\0]", value):
-        raise BadInput(f"slurm: sbatch's --{name} cannot hold a line break or a zero byte; change {value!r}")
     if not re.fullmatch(r"[\w@%+=:,./-]+", value):  # sbatch has its own quoting, and expands nothing.
         value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
     return f"#SBATCH --{name}={value}"
@@ -124,6 +128,7 @@ def script(recipe: Recipe, command: str, recipe_file: Path, after: str | None = 
     options = _options(recipe, recipe_file.parent, after)
     cache = recipe.teacher and recipe.teacher.cache
     results = cache.path if command == "cache" and cache else f"{recipe.output_dir}/checkpoints"
+    # A job that is stopped after this many seconds has had all its time.
     whole = max(0, _minutes(recipe) * 60 - _warning(recipe) - 2 * _SIGNAL_SLACK)
     paragraphs = [
         ["#!/bin/bash", *(_directive(name, value) for name, value in options.items())],
