@@ -1,0 +1,147 @@
+"""Submitted jobs, on a real Slurm."""
+
+import itertools
+import shutil
+from pathlib import Path
+
+import yaml
+
+from tests.launch.processes import meanwhile, ranks_of, steps_done, until
+from tests.launch.runs import ENDLESS, STEPS, assert_equal_but_for_rounding, assert_identical, recipe_of
+from tests.trial import Trial
+
+AWKWARD = """it's "100%j" $(touch made) `touch made` $HOME #1, é"""
+WRAPPER = Path(__file__).parents[2] / "scripts" / "distill.sbatch"
+
+
+def submit(trial, capsys, *arguments):
+    capsys.readouterr()
+    assert trial.command("submit", *arguments) == 0
+    return capsys.readouterr().out.strip()
+
+
+def log_of(trial, job):
+    return (trial.folder.logs / f"slurm-{job}.log").read_text()
+
+
+def state_after_running(slurm, job):
+    until(lambda: slurm.show(job, "state") not in ("RUNNING", "COMPLETING"))
+    return slurm.show(job, "state")
+
+
+def await_step(slurm, trial, job):
+    ticks = itertools.count()  # Slurm is asked only now and then.
+    until(lambda: steps_done(trial) or (next(ticks) % 50 == 0 and job not in slurm.active_jobs()))
+    assert steps_done(trial), log_of(trial, job)
+
+
+def test_a_signalled_job_on_two_nodes_requeues_and_equals_local_runs(
+    slurm, pair, one_process, two_ranks, tmp_path, monkeypatch
+):
+    (folder := tmp_path / AWKWARD).mkdir()
+    monkeypatch.chdir(tmp_path)
+    data = {"train": str(shutil.copy(pair.data, folder))}
+    section = {"time": "90m", "setup": ["echo 'set  up'"], "options": {"comment": AWKWARD + "\\"}}
+    trial = Trial.of(folder, recipe_of(pair, STEPS, name=f"{AWKWARD}\nexit 9", data=data, slurm=section))
+
+    def interrupt():
+        [job] = slurm.active_jobs()
+        trial.file.write_text("The job runs its own copy.")
+        await_step(slurm, trial, job)
+        slurm.ask("scancel", "--signal=USR1", job)
+        assert state_after_running(slurm, job) == "PENDING", log_of(trial, job)
+        saved = trial.folder.checkpoint_steps()
+        # It would wait for two minutes. Nodes refuse a job in the second in which they ended it.
+        slurm.ask("scontrol", "update", f"jobid={job}", "StartTime=now+3")
+        return job, saved
+
+    with meanwhile(interrupt, when=slurm.active_jobs) as results:
+        code = trial.command("submit", "parallel.nodes=2", "--wait")
+    [(job, [stopped_at])] = results
+    log = log_of(trial, job)
+    assert code == 0, log
+    assert (slurm.show(job, "numnodes"), slurm.show(job, "restartcnt")) == ("2", "1")
+    assert (slurm.show(job, "name"), slurm.show(job, "comment")) == (f"{AWKWARD} exit 9", AWKWARD + "\\")
+    assert log.count("set  up") == 2
+    assert log.count(f"Stopped after step {stopped_at} ") == log.count(f"Resuming after step {stopped_at}:") == 1
+    assert not list(tmp_path.rglob("made"))
+    assert_identical(trial, two_ranks)
+    assert_equal_but_for_rounding(trial, one_process)
+
+
+def test_scancel_saves_and_does_not_requeue(slurm, pair, tmp_path):
+    trial = Trial.of(tmp_path, recipe_of(pair, ENDLESS))
+
+    def cancel():
+        [job] = slurm.active_jobs()
+        await_step(slurm, trial, job)
+        slurm.ask("scancel", job)
+        return job
+
+    with meanwhile(cancel, when=slurm.active_jobs) as results:
+        code = trial.command("submit", "--wait")
+    [job] = results
+    assert code == 75, log_of(trial, job)
+    assert (slurm.show(job, "state"), slurm.show(job, "restartcnt")) == ("CANCELLED", "0")
+    assert trial.folder.checkpoint_steps() == [steps_done(trial)]
+    assert not ranks_of(trial)
+
+
+def test_a_failed_job_is_not_requeued_and_takes_its_dependants_with_it(slurm, pair, tmp_path, capsys):
+    trial = Trial.of(tmp_path, recipe_of(pair, 1, parallel={"devices": 1}))
+    first = submit(trial, capsys, "slurm.options={hold: true}")
+    [first_copy] = trial.folder.logs.glob("run-*.yaml")
+    second = submit(trial, capsys, "--after", first, "optim.lr=0.5", "train.accelerator=gpu")
+    copies = [yaml.safe_load(file.read_text()) for file in trial.folder.logs.glob("run-*.yaml")]
+    assert sorted(copy["optim"]["lr"] for copy in copies) == [3e-4, 0.5]
+    assert "gpu:1" in slurm.show(second, "tres-per-node")
+
+    first_copy.unlink()
+    slurm.ask("scontrol", "release", first)
+    until(lambda: not slurm.active_jobs())
+    assert [slurm.show(job, "state") for job in (first, second)] == ["FAILED", "CANCELLED"]
+    assert f"cannot read {first_copy}" in log_of(trial, first)
+
+
+def test_wait_exits_as_the_job_does(slurm, pair, tmp_path, capsys):
+    trial = Trial.of(tmp_path, recipe_of(pair, 1))
+    assert trial.command("submit", "--wait", "slurm.setup=['(exit 7)']") == 7
+    assert "FAILED, with exit code 7" in capsys.readouterr().err
+    with meanwhile(slurm.cancel_all, when=slurm.active_jobs):
+        assert trial.command("submit", "--wait", "slurm.options={hold: true}") == 1
+    assert "CANCELLED" in capsys.readouterr().err
+
+
+def test_slurms_refusal_is_shown(slurm, pair, tmp_path, capsys):
+    assert Trial.of(tmp_path, recipe_of(pair, 1)).command("submit", "slurm.partition=absent") == 2
+    assert "invalid partition" in capsys.readouterr().err.lower()
+
+
+def test_a_job_whose_time_ends_before_it_saves_is_not_requeued(slurm, pair, tmp_path):
+    trial = Trial.of(tmp_path, recipe_of(pair, 1, slurm={"time": "2m", "options": {"signal": False}}))
+
+    def signal():
+        [job] = slurm.active_jobs()
+        until(lambda: any("Checking" in log.read_text() for log in trial.folder.logs.glob("slurm-*")))
+        slurm.ask("scancel", "--signal=USR1", job)
+        return job
+
+    with meanwhile(signal, when=slurm.active_jobs) as results:
+        assert trial.command("submit", "--wait") == 1
+    assert "raise slurm.time" in log_of(trial, results[0])
+
+
+def test_the_plain_wrapper_requeues_on_75_alone(slurm, pair, tmp_path):
+    trial, log = Trial.of(tmp_path, recipe_of(pair, ENDLESS)), tmp_path / "log"
+    sbatch = ("sbatch", "--parsable", "--ntasks-per-node=1", "--gpus-per-node=1", f"--output={log}", WRAPPER)
+    job = slurm.ask(*sbatch, trial.file, "optim.lr=not a number")
+    until(lambda: not slurm.active_jobs())
+    assert slurm.show(job, "state") == "FAILED"
+    assert "'optim.lr=not a number'" in log.read_text()
+
+    for options, state in ((["--signal=USR1"], "PENDING"), ([], "CANCELLED")):
+        log.write_text("")
+        job = slurm.ask(*sbatch, trial.file)
+        until(lambda: "Checking" in log.read_text())
+        slurm.ask("scancel", *options, job)
+        assert state_after_running(slurm, job) == state
