@@ -1,4 +1,4 @@
-from nemo_distill.cli import main
+from nemo_distill.cli import program
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    program()

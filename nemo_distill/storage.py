@@ -22,6 +22,11 @@ def home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nemo-distill"
 
 
+def in_units(size: float) -> str:
+    power = next((power for power in (4, 3, 2) if size >= 1024**power), 1)
+    return f"{size / 1024**power:.1f} {' KMGT'[power]}iB"
+
+
 def digest(*parts: object) -> str:
     """A name for JSON-like values."""
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())

@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 
+# Tiny models gain nothing from threads, and on a busy machine lose much to their spinning.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_home(tmp_path_factory):

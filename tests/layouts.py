@@ -26,7 +26,9 @@ LAYOUTS = {
 def parallel(name, accelerator="cpu"):
     """The recipe's `parallel` section. Skips a test whose layout needs more GPUs than there are."""
     layout = LAYOUTS[name]
-    ranks = layout.get("devices") or math.prod(layout.get(key, 1) for key in ("tensor", "pipeline", "context", "expert"))
+    ranks = layout.get("devices") or math.prod(
+        layout.get(key, 1) for key in ("tensor", "pipeline", "context", "expert")
+    )
     if accelerator == "gpu" and ranks > gpus().count:
         pytest.skip(f"needs {ranks} GPUs")
     return layout | {"devices": ranks}

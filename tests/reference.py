@@ -60,9 +60,15 @@ def row_losses(student, teacher, row, loss, projections=None, teacher_row=None):
     scale = heat**2 if logits.get("scale_by_temperature", True) else 1
     total = total + logits.get("weight", 1) * scale * divergence(name, *both, share)
     for number, pair in enumerate(pairs):
-        projected = F.linear(our_states[pair["student"]], *(projections[f"projections.{number}.{p}"] for p in ("weight", "bias")))
+        projected = F.linear(
+            our_states[pair["student"]], *(projections[f"projections.{number}.{p}"] for p in ("weight", "bias"))
+        )
         wanted = their_states[pair["teacher"]]
-        term = (projected - wanted).square().sum(1) if pair.get("kind") == "mse" else 1 - F.cosine_similarity(projected, wanted)
+        term = (
+            (projected - wanted).square().sum(1)
+            if pair.get("kind") == "mse"
+            else 1 - F.cosine_similarity(projected, wanted)
+        )
         total = total + pair.get("weight", 1) * term
     return total
 
@@ -99,4 +105,6 @@ def assert_validation_equals(row, student, teacher, rows, tolerance=1e-4):
         "teacher_ce": F.cross_entropy(theirs, labels),
         "top1_agreement": (ours.argmax(1) == theirs.argmax(1)).double().mean(),
     }
-    assert {name: row[name] for name in wanted} == pytest.approx({n: v.item() for n, v in wanted.items()}, rel=tolerance, abs=1e-6)
+    assert {name: row[name] for name in wanted} == pytest.approx(
+        {n: v.item() for n, v in wanted.items()}, rel=tolerance, abs=1e-6
+    )

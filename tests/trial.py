@@ -19,7 +19,9 @@ BETA1 = 0.9
 def stored_tensors(checkpoint):
     reader = dcp.FileSystemReader(checkpoint / "weights")
     described = reader.read_metadata().state_dict_metadata.items()
-    tensors = {key: torch.empty(item.size, dtype=item.properties.dtype) for key, item in described if hasattr(item, "size")}
+    tensors = {
+        key: torch.empty(item.size, dtype=item.properties.dtype) for key, item in described if hasattr(item, "size")
+    }
     dcp.load(tensors, storage_reader=reader, no_dist=True)
     return tensors
 

@@ -36,7 +36,9 @@ class TeacherCache:
         return int(self.settings["data"][split]["sequences"])
 
     def shard_size(self, split: str) -> int:
-        return max(1, min(_SHARD_TOKENS // int(self.settings["data"]["seq_length"]), self.sequences(split) // _FEWEST_SHARDS))
+        return max(
+            1, min(_SHARD_TOKENS // int(self.settings["data"]["seq_length"]), self.sequences(split) // _FEWEST_SHARDS)
+        )
 
     def shard_count(self, split: str) -> int:
         return -(-self.sequences(split) // self.shard_size(split))
@@ -109,6 +111,8 @@ class TeacherCache:
         shard, index = divmod(sequence.number, self.shard_size(split))
         with safetensors.safe_open(self._file(split, shard), "numpy") as file:
             start, end = [0, *file.get_tensor("ends").tolist()][index : index + 2]
-            words = file.get_slice("entries")[start:end] if end > start else np.empty((0, self.settings["k"]), np.uint32)
+            words = (
+                file.get_slice("entries")[start:end] if end > start else np.empty((0, self.settings["k"]), np.uint32)
+            )
             found = entries.decode(words, self.settings["tokenizer"]["size"])
             return found | ({"teacher_ce": file.get_slice("teacher_ce")[start:end]} if split == "validation" else {})

@@ -12,6 +12,7 @@ import typer
 import nemo_distill
 from nemo_distill.cli import cache, check, data, evaluate, export, init, prepare, report, run, schema, submit
 from nemo_distill.errors import DistillError, Stopped
+from nemo_distill.transformers_import import keep_torch_out
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (init.init, check.check, data.data, prepare.prepare, cache.cache, run.run, submit.submit):
@@ -29,7 +30,9 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
 ) -> None:
     """Distil a GPT-style teacher into a small student, on NeMo, Megatron-Core and ModelOpt."""
 
@@ -48,3 +51,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 print(error if isinstance(error, Stopped) else f"error: {error}", file=sys.stderr)
         return error.exit_code if isinstance(error, DistillError) else 1
     return 0
+
+
+def program() -> None:
+    """`main`, in a process of its own."""
+    keep_torch_out()
+    raise SystemExit(main())

@@ -9,7 +9,9 @@ def evaluate(
     run: Run,
     overrides: Overrides = None,
     as_json: AsJson = False,
-    prompt: Annotated[list[str] | None, typer.Option(help="A prompt for both models to continue; may be repeated.")] = None,
+    prompt: Annotated[
+        list[str] | None, typer.Option(help="A prompt for both models to continue; may be repeated.")
+    ] = None,
     samples: Annotated[int, typer.Option(min=0, help="Without --prompt, how many to take from the data.")] = 3,
     new_tokens: Annotated[int, typer.Option(min=1, help="The length of a continuation.")] = 32,
 ) -> None:

@@ -8,7 +8,9 @@ from nemo_distill.recipe.shipped import copy_recipe, purpose, shipped_recipes
 
 
 def init(
-    name: Annotated[str | None, typer.Argument(help="A shipped recipe.", autocompletion=lambda: list(shipped_recipes()))] = None,
+    name: Annotated[
+        str | None, typer.Argument(help="A shipped recipe.", autocompletion=lambda: list(shipped_recipes()))
+    ] = None,
     path: Annotated[Path | None, typer.Argument(help="A file or folder. Default: here.")] = None,
 ) -> None:
     """Copy a shipped recipe; with no name, list them."""

@@ -6,7 +6,9 @@ import typer
 
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.", show_default=False)],
-    to: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: the run's report.html; for several, ./report.html.")] = None,
+    to: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Default: the run's report.html; for several, ./report.html.")
+    ] = None,
 ) -> None:
     """Write one HTML page on a run, or on several side by side."""
     from nemo_distill.report.page import write_report

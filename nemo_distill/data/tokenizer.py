@@ -2,13 +2,13 @@
 
 import functools
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from nemo_distill.errors import BadInput
 from nemo_distill.recipe.yaml_file import read_text
 from nemo_distill.storage import digest
+from nemo_distill.transformers_import import transformers
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -16,13 +16,10 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def load_pretrained(folder: Path, trust_remote_code: bool) -> Any:
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    from transformers import AutoTokenizer
-
     if not has_tokenizer(folder):
         raise BadInput(f"{folder} holds no tokenizer; set `tokenizer` to a folder or hf:// name that does")
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        return transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise BadInput(f"the tokenizer in {folder} has code of its own; to run it, set trust_remote_code") from None

@@ -14,13 +14,25 @@ UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("mtp_num_layers", "softmax_scale", "no_rope_freq", "window_attn_skip_freq")),
     **dict.fromkeys(("activation_func_clamp_value", "moe_shared_expert_intermediate_size")),
     **dict.fromkeys(("moe_router_topk_scaling_factor", "moe_router_group_topk", "moe_expert_capacity_factor")),
-    **{"softmax_type": "vanilla", "moe_router_score_function": "softmax", "moe_layer_freq": 1, "glu_linear_offset": 0},
+    "softmax_type": "vanilla",
+    "moe_router_score_function": "softmax",
+    "moe_layer_freq": 1,
+    "glu_linear_offset": 0,
 }
 _SET_BY_THE_RUN = {
     "parallel": ("parallel", "pipeline", "p2p"),
     "train.precision": ("dtype", "bf16", "fp16", "fp8", "fp4", "fp32_residual", "autocast"),
     "train.recompute": ("recompute",),
-    "the trainer": ("_spec", "_fn", "init_method", "initialization", "per_token_loss", "cuda_graph", "backend", "defer_"),
+    "the trainer": (
+        "_spec",
+        "_fn",
+        "init_method",
+        "initialization",
+        "per_token_loss",
+        "cuda_graph",
+        "backend",
+        "defer_",
+    ),
 }
 TENSOR_SHAPING = (
     *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "groups", "head_size", "normalization"),
@@ -131,11 +143,15 @@ class Architecture(BaseModel):
     def changed(self, **fields: Any) -> "Architecture":
         return Architecture(**self.model_dump() | fields)
 
-    def overridden(self, config: dict[str, Any], key: str, gpt_config_fields: Callable[[], Collection[str]]) -> "Architecture":
+    def overridden(
+        self, config: dict[str, Any], key: str, gpt_config_fields: Callable[[], Collection[str]]
+    ) -> "Architecture":
         """With a recipe's `config` applied. `gpt_config_fields` is slow, and is asked only about unusual names."""
         own = CONFIG_FIELDS & config.keys()
         for name in config.keys() - own:
-            if setter := next((by for by, parts in _SET_BY_THE_RUN.items() if any(part in name for part in parts)), None):
+            if setter := next(
+                (by for by, parts in _SET_BY_THE_RUN.items() if any(part in name for part in parts)), None
+            ):
                 raise BadInput(f"{key}.{name} is set by {setter}; remove it")
             if name in UNSUPPORTED and config[name] != UNSUPPORTED[name]:
                 raise BadInput(f"{key}.{name} is not supported; remove it")

@@ -23,7 +23,9 @@ def _qkv_blocks(heads: list[int], shape: Architecture) -> list[int]:
     return blocks
 
 
-def _cut_inside(name: str, tensor: Tensor, shape: Architecture, heads: list[int] | None, neurons: list[int] | None) -> Tensor:
+def _cut_inside(
+    name: str, tensor: Tensor, shape: Architecture, heads: list[int] | None, neurons: list[int] | None
+) -> Tensor:
     if heads and re.search(r"linear_qkv\.(weight|bias)", name):
         return tensor[_rows(_qkv_blocks(heads, shape), shape.head_size)]
     if heads and name.endswith("linear_proj.weight"):

@@ -43,7 +43,9 @@ def _projection(student: Any, teacher: Any, seed: int, number: int) -> nn.Module
     if student.hidden_size == teacher.hidden_size:
         return nn.Identity()
     projection = nn.Linear(student.hidden_size, teacher.hidden_size, dtype=student.params_dtype)
-    weight = torch.randn(projection.weight.shape, generator=seeded(seed, f"projection.{number}")) * student.init_method_std
+    weight = (
+        torch.randn(projection.weight.shape, generator=seeded(seed, f"projection.{number}")) * student.init_method_std
+    )
     projection.load_state_dict({"weight": weight, "bias": torch.zeros_like(projection.bias)})
     for parameter in projection.parameters():
         parameter.sequence_parallel = student.sequence_parallel  # type: ignore[attr-defined]
@@ -52,11 +54,24 @@ def _projection(student: Any, teacher: Any, seed: int, number: int) -> nn.Module
 
 class Distiller(DistillationModel, GPTModel):
     @classmethod
-    def of(cls, student: Any, teacher: Any | None, pairs: list[Hidden], slots: dict[Slot, int], is_classifier: bool, seed: int) -> "Distiller":
+    def of(
+        cls,
+        student: Any,
+        teacher: Any | None,
+        pairs: list[Hidden],
+        slots: dict[Slot, int],
+        is_classifier: bool,
+        seed: int,
+    ) -> "Distiller":
         """`student` itself becomes the distiller. `slots` gives the width of each thing that travels between stages."""
         model: Distiller = cls.convert(student)
         model.modify(teacher or nn.Module(), criterion={})
-        model._pairs, model._slots, model._is_classifier, model._has_teacher = pairs, slots, is_classifier, teacher is not None
+        model._pairs, model._slots, model._is_classifier, model._has_teacher = (
+            pairs,
+            slots,
+            is_classifier,
+            teacher is not None,
+        )
         if model.post_process and teacher is not None:
             made = [_projection(model.config, teacher.config, seed, number) for number in range(len(pairs))]
             model.projections = nn.ModuleList(made)
@@ -87,11 +102,20 @@ class Distiller(DistillationModel, GPTModel):
         if not self.post_process:
             own = states[STUDENT, ""]
             return torch.cat(
-                [states[slot] if slot in states else own.new_zeros(*own.shape[:2], width) for slot, width in self._slots.items()], -1
+                [
+                    states[slot] if slot in states else own.new_zeros(*own.shape[:2], width)
+                    for slot, width in self._slots.items()
+                ],
+                -1,
             )
         pairs = []
-        for pair, projection in zip(self._pairs, self.projections, strict=True) if self._pairs and self.training else ():
-            ours, theirs = (states[slot].squeeze(1)[stream.sharded_places] for slot in ((STUDENT, pair.student), (TEACHER, pair.teacher)))
+        for pair, projection in (
+            zip(self._pairs, self.projections, strict=True) if self._pairs and self.training else ()
+        ):
+            ours, theirs = (
+                states[slot].squeeze(1)[stream.sharded_places]
+                for slot in ((STUDENT, pair.student), (TEACHER, pair.teacher))
+            )
             pairs.append((projection(ours), theirs.detach()))
         teacher = self._final(self.teacher_model, states[TEACHER, ""], stream) if with_teacher else None
         return Outputs(self._final(self, states[STUDENT, ""], stream), teacher, pairs)

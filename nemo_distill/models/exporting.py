@@ -15,7 +15,13 @@ from nemo_distill.storage import new_folder, write_json
 
 
 def export_student(
-    recipe: Recipe, shape: Architecture, checkpoint: Path, start: Path | None, base: str | None, tokenizer_folder: Path, to: Path
+    recipe: Recipe,
+    shape: Architecture,
+    checkpoint: Path,
+    start: Path | None,
+    base: str | None,
+    tokenizer_folder: Path,
+    to: Path,
 ) -> list[Path]:
     """For a LoRA student, `start` has the frozen weights, and `base` names them if `transformers` can load them as they are."""
     dtype = torch.bfloat16 if recipe.train.precision == "bf16" else torch.float32
@@ -23,7 +29,9 @@ def export_student(
     if settings and start:
         weights.load_weights([gpt], start, "student.weights", vocab_size=0)
         lora.add_adapters(gpt, shape, settings, recipe.seed)
-    weights.fill({name: entry for name, entry in weights.sharded_tensors([gpt]).items() if entry.data.requires_grad}, checkpoint)
+    weights.fill(
+        {name: entry for name, entry in weights.sharded_tensors([gpt]).items() if entry.data.requires_grad}, checkpoint
+    )
     trained = nemo_files.named_tensors(gpt)
     tensors = lora.merged(trained, settings) if settings else trained
     tokenizer = load_pretrained(tokenizer_folder, recipe.trust_remote_code)

@@ -31,7 +31,9 @@ CLASSES = {
 }
 CLASSIFIER_KEY = "score.weight"
 # Off in every config that we save, since NeMo cannot even open one that has them on without Transformer Engine.
-NEEDS_TRANSFORMER_ENGINE = dict.fromkeys(("apply_rope_fusion", "persist_layer_norm", "moe_permute_fusion", "moe_grouped_gemm"), False)
+NEEDS_TRANSFORMER_ENGINE = dict.fromkeys(
+    ("apply_rope_fusion", "persist_layer_norm", "moe_permute_fusion", "moe_grouped_gemm"), False
+)
 
 
 def gpt_config(shape: Architecture, dtype: torch.dtype, **settings: Any) -> Any:
@@ -39,7 +41,11 @@ def gpt_config(shape: Architecture, dtype: torch.dtype, **settings: Any) -> Any:
     config_class = llama.Llama31Config if shape.scale_factor else CLASSES[shape.family][0]
     known = {field.name for field in dataclasses.fields(config_class)}
     fields = {name: getattr(shape, name) for name in CONFIG_FIELDS & known} | shape.other | NEEDS_TRANSFORMER_ENGINE
-    fields |= {"activation_func": ACTIVATIONS[shape.activation_func], "num_query_groups": shape.groups, "kv_channels": shape.head_size}
+    fields |= {
+        "activation_func": ACTIVATIONS[shape.activation_func],
+        "num_query_groups": shape.groups,
+        "kv_channels": shape.head_size,
+    }
     fields |= {"params_dtype": dtype, "bf16": dtype == torch.bfloat16}
     fields["bias_activation_fusion"] = shape.activation_func == "silu" and shape.gated_linear_unit
     fields["share_embeddings_and_output_weights"] |= bool(shape.num_labels)  # To NeMo a classifier has no output layer.
@@ -50,7 +56,9 @@ def _leave_empty(weight: Tensor) -> None:
     """Weights are always loaded. Megatron must still think that it initialises them, or it does not mark the sharded."""
 
 
-def rank_config(shape: Architecture, dtype: torch.dtype, layout: Layout, vocab_rows: int, initialise: bool = False) -> Any:
+def rank_config(
+    shape: Architecture, dtype: torch.dtype, layout: Layout, vocab_rows: int, initialise: bool = False
+) -> Any:
     """The config of a model that runs in `layout`, with `vocab_rows` or a few more rows in its embedding."""
     fused, experts = has_transformer_engine(), bool(shape.num_moe_experts)
     settings: dict[str, Any] = {
@@ -73,7 +81,9 @@ def rank_config(shape: Architecture, dtype: torch.dtype, layout: Layout, vocab_r
         "moe_router_load_balancing_type": "aux_loss" if shape.moe_aux_loss_coeff else "none",
     }
     if not fused:
-        settings |= dict.fromkeys(("bias_activation_fusion", "bias_dropout_fusion", "gradient_accumulation_fusion"), False)
+        settings |= dict.fromkeys(
+            ("bias_activation_fusion", "bias_dropout_fusion", "gradient_accumulation_fusion"), False
+        )
     if layout.pipeline > 1:
         stages = [["decoder"] * count for count in layout.layers_by_stage(shape.num_layers)]
         stages[0].insert(0, "embedding")
@@ -101,7 +111,11 @@ class OutputWeight(nn.Module):
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
         name = f"{prefix}weight"
         if self._is_classifier:  # whole on every tensor rank
-            return {name: make_sharded_tensor_for_checkpoint(self.weight, prefix.removesuffix("output_layer.") + CLASSIFIER_KEY)}
+            return {
+                name: make_sharded_tensor_for_checkpoint(
+                    self.weight, prefix.removesuffix("output_layer.") + CLASSIFIER_KEY
+                )
+            }
         return {} if self.weight is None else {name: make_tp_sharded_tensor_for_checkpoint(self.weight, name)}
 
 

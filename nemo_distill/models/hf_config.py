@@ -6,6 +6,7 @@ from typing import Any
 
 from nemo_distill.errors import BadInput, listing
 from nemo_distill.models.architecture import CONFIG_FIELDS, TENSOR_SHAPING, Architecture
+from nemo_distill.transformers_import import transformers
 
 FAMILIES = {
     "llama": "Llama",
@@ -41,11 +42,13 @@ _PROBLEM_TYPES = {"single_label": "single_label_classification", "multi_label": 
 
 
 def _with_defaults(written: dict[str, Any]) -> dict[str, Any]:
-    from transformers import AutoConfig
-
     if rope := written.get("rope_parameters"):  # as transformers 5 saves it
-        written = written | {"rope_scaling": rope} | {k: rope[k] for k in ("rope_theta", "partial_rotary_factor") if k in rope}
-    config = AutoConfig.for_model(**written)
+        written = (
+            written
+            | {"rope_scaling": rope}
+            | {k: rope[k] for k in ("rope_theta", "partial_rotary_factor") if k in rope}
+        )
+    config = transformers().AutoConfig.for_model(**written)
     return dict(config.to_dict(), num_labels=config.num_labels)
 
 
@@ -68,8 +71,10 @@ def _family_fields(config: dict[str, Any]) -> dict[str, Any]:
         fields["add_bias_linear"] = config["attention_bias"]
     if family in ("mistral", "mixtral") and config["sliding_window"]:
         fields["window_size"] = (config["sliding_window"] - 1, 0)
-    if config.get("use_sliding_window") and config.get("sliding_window") and "sliding_attention" in (
-        config.get("layer_types") or ["sliding_attention"]
+    if (
+        config.get("use_sliding_window")
+        and config.get("sliding_window")
+        and "sliding_attention" in (config.get("layer_types") or ["sliding_attention"])
     ):
         raise ValueError("use_sliding_window")
     if family == "nemotron":
@@ -101,7 +106,9 @@ def _from_config(written: dict[str, Any]) -> Architecture:
         **{ours: config[theirs] for ours, theirs in _SAME.items()},
         **_rotation(config),
         **_family_fields(config),
-        kv_channels=None if not head_size or head_size * config["num_attention_heads"] == config["hidden_size"] else head_size,
+        kv_channels=None
+        if not head_size or head_size * config["num_attention_heads"] == config["hidden_size"]
+        else head_size,
         layernorm_epsilon=config["norm_eps" if config["model_type"] == "nemotron" else "rms_norm_eps"],
         activation_func=_ACTIVATIONS[config["hidden_act"]],  # type: ignore[arg-type]
         num_labels=config["num_labels"] if is_classifier else None,
@@ -116,7 +123,9 @@ def read_architecture(folder: Path, key: str) -> Architecture:
     except (OSError, ValueError, AttributeError) as error:
         raise BadInput(f"{key}: cannot read {folder / 'config.json'} ({error}); copy the model again") from None
     if family not in FAMILIES:
-        raise BadInput(f"{key}: the family {family!r} would not come out exact, and is refused; use {listing(FAMILIES, 9)}")
+        raise BadInput(
+            f"{key}: the family {family!r} would not come out exact, and is refused; use {listing(FAMILIES, 9)}"
+        )
     try:
         architecture = _from_config(written)
     except (ValueError, KeyError, TypeError) as error:
@@ -135,7 +144,9 @@ def _as_family(shape: Architecture, family: str) -> dict[str, Any]:
     config["hidden_act"] = next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == shape.activation_func)
     config["norm_eps" if family == "nemotron" else "rms_norm_eps"] = shape.layernorm_epsilon
     if shape.scale_factor:
-        config["rope_scaling"] = {"rope_type": "llama3"} | {theirs: getattr(shape, ours) for ours, theirs in _LLAMA3_ROPE.items()}
+        config["rope_scaling"] = {"rope_type": "llama3"} | {
+            theirs: getattr(shape, ours) for ours, theirs in _LLAMA3_ROPE.items()
+        }
     elif shape.seq_len_interpolation_factor:
         config["rope_scaling"] = {"rope_type": "linear", "factor": shape.seq_len_interpolation_factor}
     if family in ("llama", "nemotron"):
@@ -156,7 +167,14 @@ def _as_family(shape: Architecture, family: str) -> dict[str, Any]:
 
 
 def _differences(first: Architecture, second: Architecture) -> list[str]:
-    unimportant = {"num_query_groups", "kv_channels", "add_qkv_bias", "moe_ffn_hidden_size", "moe_aux_loss_coeff", "hidden_dropout"}
+    unimportant = {
+        "num_query_groups",
+        "kv_channels",
+        "add_qkv_bias",
+        "moe_ffn_hidden_size",
+        "moe_aux_loss_coeff",
+        "hidden_dropout",
+    }
     unimportant |= {"ffn_hidden_size"} if first.num_moe_experts else {"moe_router_topk", "moe_router_pre_softmax"}
     unimportant |= set() if first.scale_factor else set(_LLAMA3_ROPE) - {"scale_factor"}
     names = sorted((CONFIG_FIELDS | set(TENSOR_SHAPING)) - unimportant - {"learned_positions"})

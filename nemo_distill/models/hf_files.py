@@ -25,7 +25,9 @@ def read_hf(folder: Path, shape: Architecture, key: str) -> Tensors:
     require_tensors(stored, shape, f"{key}: {folder}")
     embedding = stored["model.embed_tokens.weight"]
     if shape.tied and not torch.equal(stored.get("lm_head.weight", embedding), embedding):
-        raise BadInput(f"{key}: {folder} ties its embeddings, yet lm_head.weight differs; set tie_word_embeddings to false")
+        raise BadInput(
+            f"{key}: {folder} ties its embeddings, yet lm_head.weight differs; set tie_word_embeddings to false"
+        )
     dtype = torch.bfloat16 if all(t.dtype == torch.bfloat16 for t in stored.values() if t.dim() > 1) else torch.float32
     tensors = {}
     for mapping in mappings(shape, shape.family):

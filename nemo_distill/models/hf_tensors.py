@@ -56,11 +56,16 @@ def _layer(shape: Architecture, family: str, ours: str, theirs: str) -> Iterator
     mlp_norm = "pre_mlp_layernorm." if shape.num_moe_experts else "mlp.linear_fc1.layer_norm_"
     yield from _module(f"{ours}.{mlp_norm}", [f"{theirs}.post_attention_layernorm"], norm_bias)
 
-    block, *names = ("block_sparse_moe", "w1", "w3", "w2") if family == "mixtral" else ("mlp", "gate_proj", "up_proj", "down_proj")
+    block, *names = (
+        ("block_sparse_moe", "w1", "w3", "w2") if family == "mixtral" else ("mlp", "gate_proj", "up_proj", "down_proj")
+    )
     mlps = [(f"{ours}.mlp", f"{theirs}.{block}")]
     if shape.num_moe_experts:
         yield from _module(f"{ours}.mlp.router.", [f"{theirs}.{block}.gate"], False)
-        mlps = [(f"{ours}.mlp.experts.local_experts.{n}", f"{theirs}.{block}.experts.{n}") for n in range(shape.num_moe_experts)]
+        mlps = [
+            (f"{ours}.mlp.experts.local_experts.{n}", f"{theirs}.{block}.experts.{n}")
+            for n in range(shape.num_moe_experts)
+        ]
     for our_mlp, their_mlp in mlps:
         first = [f"{their_mlp}.{name}" for name in names[not shape.gated_linear_unit : 2]]
         yield from _module(f"{our_mlp}.linear_fc1.", first, bias)
@@ -72,7 +77,9 @@ def mappings(shape: Architecture, family: str) -> list[Mapping]:
     for number in range(shape.num_layers):
         found += _layer(shape, family, f"decoder.layers.{number}", f"model.layers.{number}")
     found += _module("decoder.final_layernorm.", ["model.norm"], shape.normalization == "LayerNorm")
-    return found if shape.tied else [*found, Mapping(OUTPUT, ("score.weight" if shape.num_labels else "lm_head.weight",))]
+    return (
+        found if shape.tied else [*found, Mapping(OUTPUT, ("score.weight" if shape.num_labels else "lm_head.weight",))]
+    )
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -34,7 +34,9 @@ def add_adapters(gpt: Any, shape: Architecture, lora: Lora, seed: int) -> None:
         places += [] if shape.num_moe_experts else [(layer.mlp, "linear_fc1"), (layer.mlp, "linear_fc2")]
         for parent, name in places:
             linear = getattr(parent, name)
-            adapter = _adapter(linear, name if shape.gated_linear_unit else "", lora, seeded(seed, f"{layer.layer_number}.{name}"))
+            adapter = _adapter(
+                linear, name if shape.gated_linear_unit else "", lora, seeded(seed, f"{layer.layer_number}.{name}")
+            )
             if isinstance(linear, NormLinear):
                 linear.return_layernorm_output = True
             setattr(parent, name, LoRALinear(linear, adapter))
@@ -71,7 +73,9 @@ def merged(tensors: dict[str, Tensor], lora: Lora) -> dict[str, Tensor]:
     return result
 
 
-def as_peft(tensors: dict[str, Tensor], shape: Architecture, lora: Lora, base: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def as_peft(
+    tensors: dict[str, Tensor], shape: Architecture, lora: Lora, base: str
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """An adapter's tensors and config. Layers that Megatron fuses each get a copy of their shared first matrix."""
     named, modules = {}, set()
     for mapping in mappings(shape, hf_config(shape)["model_type"]):
@@ -82,7 +86,12 @@ def as_peft(tensors: dict[str, Tensor], shape: Architecture, lora: Lora, base: s
                 named[f"base_model.model.{theirs}.lora_A.weight"] = tensors[module + _IN].clone()
                 named[f"base_model.model.{theirs}.lora_B.weight"] = part.clone()
                 modules.add(theirs.rpartition(".")[2])
-    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "target_modules": sorted(modules)}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "target_modules": sorted(modules),
+    }
     if shape.num_labels:
         named["base_model.model.score.weight"] = tensors[OUTPUT]
         config |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}

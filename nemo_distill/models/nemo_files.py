@@ -27,7 +27,12 @@ from nemo_distill.portable.layers import block_spec
 from nemo_distill.recipe.values import HUB
 
 Tensors = dict[str, torch.Tensor]
-_STOCK_SPECS = ("default_layer_spec", "transformer_engine_layer_spec", "local_layer_spec", "transformer_engine_full_layer_spec")
+_STOCK_SPECS = (
+    "default_layer_spec",
+    "transformer_engine_layer_spec",
+    "local_layer_spec",
+    "transformer_engine_full_layer_spec",
+)
 
 
 def gpt_config_fields() -> list[str]:
@@ -52,11 +57,21 @@ def _architecture(model: Any, key: str) -> Architecture:
     values |= config.__arguments__ if isinstance(config, fiddle.Buildable) else vars(config)
 
     def name_of(function: Any) -> str:
-        return str(getattr(fiddle.get_callable(function) if isinstance(function, fiddle.Buildable) else function, "__name__", function))
+        return str(
+            getattr(
+                fiddle.get_callable(function) if isinstance(function, fiddle.Buildable) else function,
+                "__name__",
+                function,
+            )
+        )
 
     odd = [name for name, default in UNSUPPORTED.items() if values.get(name, default) != default]
-    odd += ["a layer spec of its own"] * (name_of(values["transformer_layer_spec"]) not in (*_STOCK_SPECS, block_spec.__name__))
-    odd += [f"the activation {name_of(values['activation_func'])}"] * (name_of(values["activation_func"]) not in ACTIVATIONS)
+    odd += ["a layer spec of its own"] * (
+        name_of(values["transformer_layer_spec"]) not in (*_STOCK_SPECS, block_spec.__name__)
+    )
+    odd += [f"the activation {name_of(values['activation_func'])}"] * (
+        name_of(values["activation_func"]) not in ACTIVATIONS
+    )
     if odd:
         raise BadInput(f"{refusal}: it has {listing(odd)}")
     fields = {name: values[name] for name in CONFIG_FIELDS & values.keys() if values[name] is not None}
@@ -93,7 +108,13 @@ def describe_checkpoint(folder: Path, key: str) -> dict[str, Any]:
     tokenizer = getattr(getattr(model, "tokenizer", None), "pretrained_model_name", None)
     if tokenizer is not None:
         place = Path(tokenizer)
-        tokenizer = str(place.relative_to(folder)) if place.is_relative_to(folder) else None if place.is_absolute() else f"{HUB}{tokenizer}"
+        tokenizer = (
+            str(place.relative_to(folder))
+            if place.is_relative_to(folder)
+            else None
+            if place.is_absolute()
+            else f"{HUB}{tokenizer}"
+        )
     return {"architecture": shape.model_dump(mode="json"), "tokenizer": tokenizer}
 
 
@@ -103,7 +124,10 @@ def stored_dtype(checkpoint: Path) -> torch.dtype:
 
 
 def named_tensors(gpt: Any) -> Tensors:
-    return {name.removeprefix(f"0/{weights.PREFIX}"): entry.data.detach() for name, entry in weights.sharded_tensors([gpt]).items()}
+    return {
+        name.removeprefix(f"0/{weights.PREFIX}"): entry.data.detach()
+        for name, entry in weights.sharded_tensors([gpt]).items()
+    }
 
 
 def read_tensors(checkpoint: Path, shape: Architecture, key: str) -> Tensors:
@@ -119,7 +143,9 @@ def write_weights(folder: Path, shape: Architecture, tensors: Tensors, where: st
     assert parameters.keys() == tensors.keys(), parameters.keys() ^ tensors.keys()
     for name, parameter in parameters.items():
         if parameter.shape != tensors[name].shape:
-            raise BadInput(f"{where}: {name} is {list(tensors[name].shape)}, but its config says {list(parameter.shape)}")
+            raise BadInput(
+                f"{where}: {name} is {list(tensors[name].shape)}, but its config says {list(parameter.shape)}"
+            )
         parameter.data = tensors[name].to(dtype).contiguous()
     (folder / "weights").mkdir(parents=True)
     state = {"sharded_state_dict": gpt.sharded_state_dict(weights.PREFIX, metadata=weights.METADATA)}
@@ -132,7 +158,9 @@ def write_context(folder: Path, shape: Architecture, dtype: torch.dtype, tokeniz
         tokenizer.save_pretrained(files := Path(scratch) / "nemo_tokenizer")
         shutil.rmtree(files / "additional_chat_templates", ignore_errors=True)  # NeMo copies no folders.
         has_code = any(files.glob("*.py"))
-        model = CLASSES[shape.family][1](gpt_config(shape, dtype), tokenizer=AutoTokenizer(str(files), trust_remote_code=has_code))
+        model = CLASSES[shape.family][1](
+            gpt_config(shape, dtype), tokenizer=AutoTokenizer(str(files), trust_remote_code=has_code)
+        )
         trainer = nl.Trainer(devices=1, accelerator="cpu", logger=False, strategy=nl.MegatronStrategy())
         io.TrainerContext(model=model, trainer=trainer, extra={}).io_dump(folder / "context", yaml_attrs=["model"])
     io.load_context(folder / "context", subpath="model", build=False)  # NeMo may only warn when it cannot serialise.

@@ -37,9 +37,13 @@ def pruned_shape(source: Architecture, prune: Prune) -> Architecture:
     before = {name: source.groups if name == "num_query_groups" else getattr(source, name) for name in prune.sizes}
     for name, size in prune.sizes.items():
         if size > before[name]:
-            raise BadInput(f"student.prune.{name}={size} is more than the {before[name]} of the model that it cuts; lower it")
+            raise BadInput(
+                f"student.prune.{name}={size} is more than the {before[name]} of the model that it cuts; lower it"
+            )
     if beyond := [layer for layer in prune.drop_layers if layer >= source.num_layers]:
-        raise BadInput(f"student.prune.drop_layers names layer {beyond[0]}; the layers are 0 to {source.num_layers - 1}")
+        raise BadInput(
+            f"student.prune.drop_layers names layer {beyond[0]}; the layers are 0 to {source.num_layers - 1}"
+        )
     if len(prune.drop_layers) == source.num_layers:
         raise BadInput("student.prune.drop_layers drops every layer; keep one at least")
     if source.num_moe_experts and (widths := {"hidden_size", "ffn_hidden_size"} & prune.sizes.keys()):
@@ -54,7 +58,9 @@ def pruned_shape(source: Architecture, prune: Prune) -> Architecture:
             f"use {choices}, or set num_query_groups"
         )
     sizes = {"num_layers": source.num_layers - len(prune.drop_layers)} | prune.sizes
-    return source.changed(**sizes | {"num_attention_heads": heads, "num_query_groups": groups, "kv_channels": source.head_size})
+    return source.changed(
+        **sizes | {"num_attention_heads": heads, "num_query_groups": groups, "kv_channels": source.head_size}
+    )
 
 
 def _best(scores: Array, count: int) -> list[int]:

@@ -27,10 +27,14 @@ def initialise(shape: Architecture, seed: int, folder: Path) -> None:
     """Random weights are drawn whole, so that they are the same in every layout."""
     torch.manual_seed(seed)
     tensors = nemo_files.named_tensors(whole_gpt(shape, torch.float32, initialise=True))
-    nemo_files.write_weights(folder, shape, tensors | ({OUTPUT: _new_head(shape, seed)} if shape.num_labels else {}), "student")
+    nemo_files.write_weights(
+        folder, shape, tensors | ({OUTPUT: _new_head(shape, seed)} if shape.num_labels else {}), "student"
+    )
 
 
-def derive(source: Path, before: Architecture, key: str, after: Architecture, kept: Kept | None, seed: int, folder: Path) -> None:
+def derive(
+    source: Path, before: Architecture, key: str, after: Architecture, kept: Kept | None, seed: int, folder: Path
+) -> None:
     """Cut a model, give it a classifier's head, or both."""
     tensors = nemo_files.read_tensors(source, before, key)
     tensors = cut(tensors, before, kept) if kept else tensors

@@ -66,5 +66,7 @@ def run_trunk(gpt: Any, stream: Stream) -> Tensor:
         positions = stream.positions[0] / (gpt.config.seq_len_interpolation_factor or 1)
         gpt.rotary_pos_emb.inv_freq = gpt.rotary_pos_emb.inv_freq.to(positions.device)
         table = rotary_table(gpt.rotary_pos_emb.inv_freq, positions, gpt.config.params_dtype)
-    result: Tensor = gpt.decoder(hidden_states=hidden, attention_mask=None, rotary_pos_emb=table, packed_seq_params=stream.documents)
+    result: Tensor = gpt.decoder(
+        hidden_states=hidden, attention_mask=None, rotary_pos_emb=table, packed_seq_params=stream.documents
+    )
     return result

@@ -25,10 +25,10 @@ def tapped(gpt: Any, names: list[str]) -> Iterator[dict[str, Tensor]]:
         for name in names:
 
             def keep(_module: nn.Module, _inputs: Any, output: Any, name: str = name) -> None:
-                if not isinstance(output, tuple):
-                    outputs[name] = output
-                else:  # Attention and MLP hand their bias over apart; a layer's second output is None.
-                    outputs[name] = output[0] if output[1] is None else output[0] + output[1]
+                if isinstance(output, tuple):  # Attention and MLP hand their bias over apart; a layer gives None.
+                    output = output[0] if output[1] is None else output[0] + output[1]
+                # Where there is no gradient, Megatron adds the residual to a block's output in place.
+                outputs[name] = output if output.requires_grad else output.clone()
 
             if (module := _local_module(gpt, name)) is not None:
                 hooks.enter_context(module.register_forward_hook(keep))

@@ -36,7 +36,9 @@ def stored_tensors(checkpoint: Path) -> dict[str, Any]:
     try:
         return dict(dist_checkpointing.load_tensors_metadata(str(checkpoint / "weights")))
     except Exception as error:
-        raise BadInput(f"{checkpoint / 'weights'} is not a whole distributed checkpoint ({error}); copy it again") from None
+        raise BadInput(
+            f"{checkpoint / 'weights'} is not a whole distributed checkpoint ({error}); copy it again"
+        ) from None
 
 
 def _require_match(checkpoint: Path, sharded: Sharded, key: str, vocab_size: int) -> None:
@@ -47,18 +49,28 @@ def _require_match(checkpoint: Path, sharded: Sharded, key: str, vocab_size: int
     everyone: list[Any] = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(everyone, own)
     needed = {name: value for part in everyone for name, value in part.items()}
-    stored = {name: tuple(tensor.global_shape) for name, tensor in stored_tensors(checkpoint).items() if name.startswith(PREFIX)}
+    stored = {
+        name: tuple(tensor.global_shape)
+        for name, tensor in stored_tensors(checkpoint).items()
+        if name.startswith(PREFIX)
+    }
 
     def fits(name: str) -> bool:
         shape, is_vocabulary = needed[name]
-        return stored[name][1:] == shape[1:] and stored[name][0] >= vocab_size if is_vocabulary else stored[name] == shape
+        return (
+            stored[name][1:] == shape[1:] and stored[name][0] >= vocab_size if is_vocabulary else stored[name] == shape
+        )
 
     # NeMo's own distillation leaves its projection in the student's checkpoint.
-    extra = [name for name in stored.keys() - needed.keys() if "_loss_modules" not in name and "_extra_state" not in name]
+    extra = [
+        name for name in stored.keys() - needed.keys() if "_loss_modules" not in name and "_extra_state" not in name
+    ]
     problems = {
         "lacks the tensors": needed.keys() - stored.keys(),
         "has tensors that the model has no place for:": extra,
-        "has other shapes for": [f"{n} ({stored[n]}, not {needed[n][0]})" for n in needed.keys() & stored.keys() if not fits(n)],
+        "has other shapes for": [
+            f"{n} ({stored[n]}, not {needed[n][0]})" for n in needed.keys() & stored.keys() if not fits(n)
+        ],
     }
     if found := [f"{problem} {listing(sorted(names))}" for problem, names in problems.items() if names]:
         raise BadInput(f"{key}: {checkpoint} {', and '.join(found)}; its architecture must be the model's")
@@ -77,6 +89,8 @@ def load_weights(chunks: list[Any], checkpoint: Path, key: str, vocab_size: int,
     """Load a NeMo 2 checkpoint, which the recipe's `key` gave. Adapters and projections are not expected in it."""
     metadata = dist_checkpointing.load_content_metadata(str(checkpoint / "weights"))
     sharded = sharded_tensors(chunks, metadata)
-    sharded = {name: entry for name, entry in sharded.items() if ".adapter." not in name and ".projections." not in name}
+    sharded = {
+        name: entry for name, entry in sharded.items() if ".adapter." not in name and ".projections." not in name
+    }
     _require_match(checkpoint, sharded, key, vocab_size)
     fill(sharded, checkpoint, read)

@@ -40,7 +40,9 @@ def _configured(shape: Architecture, section: Model, owner: str, launcher: Launc
 
 
 def _named(section: Model, owner: str, launcher: Launcher) -> Architecture:
-    return Architecture(**ask_nemo(launcher, "describe_recipe", section.nemo_recipe, f"{owner}.nemo_recipe")["architecture"])
+    return Architecture(
+        **ask_nemo(launcher, "describe_recipe", section.nemo_recipe, f"{owner}.nemo_recipe")["architecture"]
+    )
 
 
 def _shape_with(weights: Weights, base: Architecture, section: Model, owner: str, launcher: Launcher) -> Architecture:
@@ -66,7 +68,9 @@ def find_teacher(recipe: Recipe, launcher: Launcher, needs_weights: bool) -> Mem
     recorded = section.cache and TeacherCache(Path(section.cache.path), {}).recorded()
     try:
         if not section.weights:
-            raise BadInput("teacher.weights is required here; give it, or a teacher.cache that `nemo-distill cache` has filled")
+            raise BadInput(
+                "teacher.weights is required here; give it, or a teacher.cache that `nemo-distill cache` has filled"
+            )
         weights = find_weights(section.weights, "teacher.weights", launcher)
     except BadInput:
         # Weights that have gone since they filled the cache are not missed.
@@ -104,7 +108,9 @@ def _random_shape(recipe: Recipe, teacher: Member | None, vocab_size: int, launc
         raise BadInput(f"student needs weights, a nemo_recipe, or a config with {listing(_SIZES)}")
     if (base.vocab_size or 0) < vocab_size:
         base = base.changed(vocab_size=-(-vocab_size // 128) * 128)
-    return _configured(base.changed(seq_length=max(base.seq_length, recipe.data.seq_length)), section, "student", launcher)
+    return _configured(
+        base.changed(seq_length=max(base.seq_length, recipe.data.seq_length)), section, "student", launcher
+    )
 
 
 def _with_head(shape: Architecture, recipe: Recipe, teacher: Member | None) -> Architecture:
@@ -114,7 +120,9 @@ def _with_head(shape: Architecture, recipe: Recipe, teacher: Member | None) -> A
             raise BadInput(f"the {owner} is a classifier; set task to single_label, multi_label or regression")
         return shape
     if teacher and not taught:
-        raise BadInput(f"task {recipe.task} needs a teacher that is a sequence classifier; train one without a teacher first")
+        raise BadInput(
+            f"task {recipe.task} needs a teacher that is a sequence classifier; train one without a teacher first"
+        )
     count = recipe.num_labels or taught or shape.num_labels or (1 if recipe.task == "regression" else None)
     if not count or (count == 1 and recipe.task == "single_label"):
         raise BadInput(f"num_labels is required for task {recipe.task}" + ", and is 2 or more" * bool(count))
@@ -131,11 +139,15 @@ def _require_fit(owner: str, shape: Architecture, recipe: Recipe, tokenizer: Tok
             f"set `tokenizer` to the {owner}'s, or resize the embedding"
         )
     if 0 < shape.learned_positions < recipe.data.seq_length:
-        raise BadInput(f"data.seq_length={recipe.data.seq_length} is more than the {owner}'s {shape.seq_length} positions; lower it")
+        raise BadInput(
+            f"data.seq_length={recipe.data.seq_length} is more than the {owner}'s {shape.seq_length} positions; lower it"
+        )
     for number, pair in enumerate(recipe.loss.hidden):
         name = getattr(pair, owner)
         if (layer_of(name) or 0) >= shape.num_layers:
-            raise BadInput(f"loss.hidden.{number}.{owner}: {name} does not exist; the {owner}'s layers are 0 to {shape.num_layers - 1}")
+            raise BadInput(
+                f"loss.hidden.{number}.{owner}: {name} does not exist; the {owner}'s layers are 0 to {shape.num_layers - 1}"
+            )
         if shape.num_moe_experts and name.endswith("linear_fc2"):
             raise BadInput(f"loss.hidden.{number}.{owner}: a layer with experts has no linear_fc2; name its mlp")
 

@@ -110,7 +110,9 @@ class Demands:
             {None, layout.virtual_pipeline},
         ):
             sequence = tensor > 1 and (layout.sequence or layout.tensor == 1)
-            near = Layout(layout.accelerator, layout.nodes, layout.devices, tensor, pipeline, chunks, context, expert, sequence)
+            near = Layout(
+                layout.accelerator, layout.nodes, layout.devices, tensor, pipeline, chunks, context, expert, sequence
+            )
             near = with_least_devices(near) if resize else near
             if not self.problem(near) and accept(near):
                 found.add(near)
@@ -124,7 +126,10 @@ class Demands:
 
     def require(self, layout: Layout, resize: bool) -> None:
         if problem := self.problem(layout):
-            near = [(dataclasses.replace(item, devices=layout.devices) if resize else item) for item in self.nearest(layout, resize)]
+            near = [
+                (dataclasses.replace(item, devices=layout.devices) if resize else item)
+                for item in self.nearest(layout, resize)
+            ]
             choices = [text for item in near if (text := item.overrides_from(layout))][:3]
             raise BadInput("\n  ".join([problem + (". The nearest layouts that work:" if choices else ""), *choices]))
 

@@ -36,7 +36,9 @@ class _Stage:
     @property
     def parameters(self) -> float:
         shape, layout = self.shape, self.layout
-        experts = (shape.num_moe_experts or 0) * (2 + shape.gated_linear_unit) * (shape.expert_size or 0) * shape.hidden_size
+        experts = (
+            (shape.num_moe_experts or 0) * (2 + shape.gated_linear_unit) * (shape.expert_size or 0) * shape.hidden_size
+        )
         layer = shape.layer_parameters - experts + experts / layout.expert
         has_head = self.is_last and not shape.num_labels and not (shape.tied and layout.pipeline == 1)
         return (self.layers * layer + ((self.number == 0) + has_head) * shape.embedding_parameters) / layout.tensor
@@ -66,7 +68,11 @@ def _on_stage(recipe: Recipe, student: _Stage, teacher: _Stage | None, size: int
     lora = recipe.student.lora
     trained = student.layers * adapter_parameters(shape, lora.rank) / layout.tensor if lora else student.parameters
     micro_batches = train.global_batch_size // (train.micro_batch_size * layout.data)
-    ahead = layout.pipeline - student.number + (layout.pipeline - 1) / layout.virtual_pipeline if layout.virtual_pipeline else layout.pipeline - student.number
+    ahead = (
+        layout.pipeline - student.number + (layout.pipeline - 1) / layout.virtual_pipeline
+        if layout.virtual_pipeline
+        else layout.pipeline - student.number
+    )
     kept = min(ahead, micro_batches) * student.layers * tokens * size * student.layer_activations(train.recompute)
     return parts | {
         "gradients": trained * 4,
@@ -76,10 +82,14 @@ def _on_stage(recipe: Recipe, student: _Stage, teacher: _Stage | None, size: int
     }
 
 
-def memory_by_part(recipe: Recipe, layout: Layout, precision: str, models: list[Architecture], trains: bool) -> dict[str, int]:
+def memory_by_part(
+    recipe: Recipe, layout: Layout, precision: str, models: list[Architecture], trains: bool
+) -> dict[str, int]:
     """Bytes, for the student and perhaps a live teacher; or, if it does not train, for one model that only runs."""
     by_stage = []
     for number in range(layout.pipeline):
         first, *others = (_Stage(shape, layout, number) for shape in models)
-        by_stage.append(_on_stage(recipe, first, others[0] if others else None, 2 if precision == "bf16" else 4, trains))
+        by_stage.append(
+            _on_stage(recipe, first, others[0] if others else None, 2 if precision == "bf16" else 4, trains)
+        )
     return {name: round(size) for name, size in max(by_stage, key=lambda parts: sum(parts.values())).items() if size}

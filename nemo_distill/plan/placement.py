@@ -52,7 +52,9 @@ def place(demands: Demands, task: Task | None = None, elsewhere: bool = False) -
             )
         devices = devices or gpus().count
     chunks = parallel.virtual_pipeline if parallel.virtual_pipeline != 1 else None
-    layout = Layout(accelerator, nodes, devices or 1, parallel.tensor, parallel.pipeline, chunks, parallel.context, parallel.expert)
+    layout = Layout(
+        accelerator, nodes, devices or 1, parallel.tensor, parallel.pipeline, chunks, parallel.context, parallel.expert
+    )
     layout = dataclasses.replace(layout, sequence=parallel.tensor > 1 and parallel.sequence is not False)
     layout = layout if devices else with_least_devices(layout)
     demands.require(layout, resize=not devices)

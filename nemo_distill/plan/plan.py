@@ -45,7 +45,9 @@ class Plan:
         return [shape for owner, shape in self.demands.models.items() if owner in ("student", "teacher")]
 
     def memory(self, layout: Layout | None = None) -> dict[str, int]:
-        return memory_by_part(self.recipe, layout or self.layout, self.recipe.train.precision, self.resident, self.demands.trains)
+        return memory_by_part(
+            self.recipe, layout or self.layout, self.recipe.train.precision, self.resident, self.demands.trains
+        )
 
     def cache(self, read_weights: bool = True) -> TeacherCache | None:
         if not (self.recipe.teacher and self.recipe.teacher.cache):
@@ -65,7 +67,9 @@ def _demands(recipe: Recipe, cast: Cast, command: str) -> Demands:
         return Demands({"teacher": cast.teacher.shape}, recipe, trains=False)
     if recipe.export.hf:
         hf_config(cast.student.shape, recipe.task)
-    models = {"student": cast.student.shape} | ({"teacher": cast.teacher.shape} if cast.teacher and not is_cached else {})
+    models = {"student": cast.student.shape} | (
+        {"teacher": cast.teacher.shape} if cast.teacher and not is_cached else {}
+    )
     if recipe.student.prune and recipe.student.prune.sizes and cast.student.origin:
         models["uncut student"] = cast.student.origin
     return Demands(models, recipe)
@@ -83,7 +87,9 @@ def _resolved(given: Recipe, cast: Cast, layout: Layout, source: str, steps: int
     optim.min_lr = optim.lr / 10 if optim.min_lr is None else optim.min_lr
     if steps:
         optim.warmup_steps = steps // 20 if optim.warmup_steps is None else optim.warmup_steps
-        train.eval_every, train.save_every = (every or -(-steps // 10) for every in (train.eval_every, train.save_every))
+        train.eval_every, train.save_every = (
+            every or -(-steps // 10) for every in (train.eval_every, train.save_every)
+        )
     recipe.parallel.nodes, recipe.parallel.devices = layout.nodes, layout.devices
     recipe.tokenizer, recipe.num_labels = cast.tokenizer_location, cast.student.shape.num_labels
     if source == "labels":
@@ -96,7 +102,11 @@ def row_maker(recipe: Recipe, cast: Cast) -> RowMaker:
 
 
 def make_plan(
-    recipe: Recipe, launcher: Launcher, look_at_data: Callable[[RowMaker], Survey], command: str = "run", elsewhere: bool = False
+    recipe: Recipe,
+    launcher: Launcher,
+    look_at_data: Callable[[RowMaker], Survey],
+    command: str = "run",
+    elsewhere: bool = False,
 ) -> Plan:
     """What is quick to check comes first. `elsewhere`: the work will be done on another machine."""
     cast = find_cast(recipe, launcher, needs_teacher=command == "cache")
@@ -106,6 +116,8 @@ def make_plan(
     source = targets_from(recipe, survey.columns, survey.validation_columns)
     steps, train = recipe.train.steps, recipe.train
     if train.epochs and survey.sequences:
-        sequences = survey.corpus.sequences_in(train.epochs) if survey.corpus else round(train.epochs * survey.sequences)
+        sequences = (
+            survey.corpus.sequences_in(train.epochs) if survey.corpus else round(train.epochs * survey.sequences)
+        )
         steps = -(-sequences // train.global_batch_size)
     return Plan(_resolved(recipe, cast, layout, source, steps), cast, demands, layout, survey, source, steps)

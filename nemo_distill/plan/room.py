@@ -10,14 +10,10 @@ from nemo_distill.plan.layout import Layout
 from nemo_distill.plan.memory import adapter_parameters
 from nemo_distill.plan.plan import Plan
 from nemo_distill.runs.folder import RunFolder
+from nemo_distill.storage import in_units
 
 _USABLE = 0.92  # of a GPU; the rest goes to CUDA, NCCL and fragmentation
 _CPU_RANK = 300 << 20  # what a forked rank holds beside its tensors
-
-
-def in_units(size: float) -> str:
-    unit, name = next((unit, name) for unit, name in ((2**40, "TiB"), (2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")) if size >= unit or unit == 2**10)
-    return f"{size / unit:.1f} {name}"
 
 
 def run_size(plan: Plan) -> int:
@@ -49,7 +45,9 @@ def require_disk(plan: Plan) -> None:
         raise BadInput(f"{key}: {nearest} is a file; give a folder")
     held = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     if size - held > (free := shutil.disk_usage(nearest).free):
-        raise BadInput(f"{key}: {folder} needs {in_units(size - held)} more, and {in_units(free)} are free; make room, or {remedy}")
+        raise BadInput(
+            f"{key}: {folder} needs {in_units(size - held)} more, and {in_units(free)} are free; make room, or {remedy}"
+        )
 
 
 @dataclasses.dataclass(frozen=True)

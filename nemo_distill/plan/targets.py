@@ -27,7 +27,9 @@ def _without_teacher(recipe: Recipe, columns: Columns) -> str:
             "set loss.lm.weight: 1 and leave loss.logits out"
         )
     if given < columns["tokens"]:
-        raise BadInput(f"{columns['tokens'] - given} rows have no logprobs_indices, and there is no teacher; give them to every row")
+        raise BadInput(
+            f"{columns['tokens'] - given} rows have no logprobs_indices, and there is no teacher; give them to every row"
+        )
     if logits.temperature != 1 or logits.divergence != "forward_kl":
         raise BadInput("log-probabilities in rows give forward_kl at temperature 1 alone; remove that from loss.logits")
     return "rows"
@@ -36,7 +38,9 @@ def _without_teacher(recipe: Recipe, columns: Columns) -> str:
 def targets_from(recipe: Recipe, train: Columns, validation: Columns) -> str:
     cache = recipe.teacher and recipe.teacher.cache
     if recipe.loss.lm.weight and train["unlabelled"]:
-        raise BadInput(f"{train['unlabelled']} rows have no `label`, which loss.lm needs; label them, or set its weight to 0")
+        raise BadInput(
+            f"{train['unlabelled']} rows have no `label`, which loss.lm needs; label them, or set its weight to 0"
+        )
     if train["teacher_tokens"] + validation["teacher_tokens"]:
         if not cache:
             raise BadInput("rows have a `context`, which reaches the teacher through a cache; set teacher.cache.path")
@@ -55,7 +59,9 @@ def teacher_cache(recipe: Recipe, cast: Cast, corpus: Corpus | None, read_weight
     section, weights, size = recipe.teacher.cache, cast.teacher.weights, cast.tokenizer.size
     if size > MAX_VOCABULARY:
         raise BadInput(f"teacher.cache holds vocabularies of up to {MAX_VOCABULARY} ids, not {size}; remove it")
-    teacher: dict[str, Any] = {"architecture": cast.teacher.shape.model_dump(mode="json", exclude={"hf_settings", "other"})}
+    teacher: dict[str, Any] = {
+        "architecture": cast.teacher.shape.model_dump(mode="json", exclude={"hf_settings", "other"})
+    }
     teacher["weights"] = weights.fingerprint() if weights and (read_weights or weights.is_on_hub) else None
     data: dict[str, Any] = recipe.data.model_dump(include={"seq_length", "pack", "isolate_documents", "mask_eod"})
     for name in SPLITS if corpus else ():

@@ -45,7 +45,12 @@ class Documents(PackedSeqParams):
             if max(start, first) < min(end, last)
         ]
         cumulative = torch.tensor(boundaries, dtype=torch.int32).to(device, non_blocking=True)
-        sizes = {"cu_seqlens_q": cumulative, "cu_seqlens_kv": cumulative, "max_seqlen_q": max(lengths), "max_seqlen_kv": max(lengths)}
+        sizes = {
+            "cu_seqlens_q": cumulative,
+            "cu_seqlens_kv": cumulative,
+            "max_seqlen_q": max(lengths),
+            "max_seqlen_kv": max(lengths),
+        }
         return cls(qkv_format="thd", **sizes, lengths=lengths, pieces=pieces)
 
 
@@ -66,7 +71,9 @@ class DocumentAttention(nn.Module):
         self._window: int | None = config.window_size[0] if config.window_size else None
         self._dropout, self._sequence_parallel = config.attention_dropout, config.sequence_parallel
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, packed_seq_params: Documents, **_: Any) -> Tensor:
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, packed_seq_params: Documents, **_: Any
+    ) -> Tensor:
         """[t, a·d] from a query [t, a, d], and keys and values [t, g, d]."""
         if self.training and self._dropout and not self._sequence_parallel:
             with get_cuda_rng_tracker().fork():
@@ -104,7 +111,9 @@ class DocumentAttention(nn.Module):
             key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
         query, key, value = (tensor[None].transpose(1, 2) for tensor in (query, key, value))
         dropout, grouped = self._dropout * self.training, query.shape[1] != key.shape[1]
-        output = F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=mask is None, enable_gqa=grouped)
+        output = F.scaled_dot_product_attention(
+            query, key, value, mask, dropout, is_causal=mask is None, enable_gqa=grouped
+        )
         return output.transpose(1, 2).squeeze(0)
 
 

@@ -69,7 +69,9 @@ class StreamAttention(SelfAttention):
     def forward(self, hidden: Tensor, *, rotary_pos_emb: Tensor | None, packed_seq_params: Documents, **_: Any) -> Any:
         heads = [tensor.squeeze(1) for tensor in self.get_query_key_value_tensors(hidden)]
         arguments = (*heads, rotary_pos_emb, packed_seq_params)
-        attended = recomputed(self._attend, *arguments) if self.recompute and self.training else self._attend(*arguments)
+        attended = (
+            recomputed(self._attend, *arguments) if self.recompute and self.training else self._attend(*arguments)
+        )
         return self.linear_proj(attended.reshape(len(attended), 1, -1))
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, table: Tensor | None, documents: Documents) -> Any:
@@ -93,7 +95,9 @@ def block_spec(config: Any, vp_stage: int | None = None) -> TransformerBlockSubm
     if has_transformer_engine():
         from megatron.core.extensions.transformer_engine import TENorm as norm
 
-        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**shape, moe_grouped_gemm=config.moe_grouped_gemm)
+        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
+            **shape, moe_grouped_gemm=config.moe_grouped_gemm
+        )
     else:
         norm, spec = Norm, gpt_layer_specs.get_gpt_layer_local_spec(**shape, normalization=config.normalization)
         parts, attention = spec.submodules, spec.submodules.self_attention.submodules

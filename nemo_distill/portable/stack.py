@@ -33,6 +33,8 @@ def import_stack(cpu: bool) -> None:
     _write_checkpoints_from_threads()
     if not has_transformer_engine():
         _replace_fallback_kernels()
+        # NeMo's LoRA takes Megatron's placeholders for Transformer Engine's classes.
+        vars(importlib.import_module("nemo.collections.llm.peft.utils"))["HAVE_TE"] = False
     if cpu:
         from nemo_distill.portable.cpu import redirect_cuda_to_cpu
 
@@ -57,7 +59,9 @@ def _replace_fallback_kernels() -> None:
     from megatron.core.transformer.moe import moe_utils
 
     def l2_norm(_chunk: int, _flag: Any, lists: list[list[torch.Tensor]], *_: Any) -> tuple[torch.Tensor, None]:
-        parts = [part for tensor in lists[0] for part in (tensor.view(-1).split(1 << 16) if tensor.is_cpu else [tensor])]
+        parts = [
+            part for tensor in lists[0] for part in (tensor.view(-1).split(1 << 16) if tensor.is_cpu else [tensor])
+        ]
         return torch.stack(torch._foreach_norm(parts)).double().norm().float()[None], None
 
     def scale(_chunk: int, _flag: Any, lists: list[list[torch.Tensor]], factor: float) -> None:

@@ -212,4 +212,6 @@ class Recipe(Section):
             "loss.logits.temperature": logits.temperature != 1 and self.task == "regression",
             "data.isolate_documents: false": not self.data.isolate_documents,
         }
-        return next((f"{key} does not apply to task {self.task}; remove it" for key, on in unusable.items() if on), None)
+        return next(
+            (f"{key} does not apply to task {self.task}; remove it" for key, on in unusable.items() if on), None
+        )

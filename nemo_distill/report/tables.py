@@ -10,6 +10,7 @@ from rich.text import Text
 from nemo_distill.report.terminal import console
 from nemo_distill.report.verdict import verdict
 from nemo_distill.runs.folder import RunFolder
+from nemo_distill.storage import in_units
 
 _RESULTS = {"student": "NeMo student", "hf": "Hugging Face model", "adapter": "PEFT adapter", "report.html": "Report"}
 
@@ -35,4 +36,6 @@ def print_results(folder: Path) -> None:
 def print_outcome(folder: RunFolder) -> None:
     figures = verdict(folder.record(), folder.metrics.rows("validation"))
     print_table(("", "Before", "After", "Teacher"), ((f.label, f.before, f.after, f.teacher) for f in figures))
+    if peak := folder.record().peak_memory:
+        print_facts([("Peak memory a rank", in_units(peak))])
     print_results(folder.path)

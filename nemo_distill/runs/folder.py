@@ -30,6 +30,8 @@ class Record:
     """Digests of the tokenised data and of the teacher's weights, which a resume must find unchanged."""
     exported_step: int | None = None
     """The step that `student/` holds. The run is finished when this is its last."""
+    peak_memory: int | None = None
+    """Bytes, on the fullest rank of the start that finished the run."""
 
 
 def _versions() -> dict[str, str]:
@@ -84,7 +86,9 @@ class RunFolder:
     def record(self) -> Record:
         stored = read_versioned(self.path / "run.json", FORMAT)
         student, teacher = (stored[owner] and Architecture(**stored[owner]) for owner in ("student", "teacher"))
-        return Record(student, teacher, stored["steps"], stored["inputs"], stored["exported_step"])
+        return Record(
+            student, teacher, stored["steps"], stored["inputs"], stored["exported_step"], stored["peak_memory"]
+        )
 
     def write_record(self, record: Record) -> None:
         fields: dict[str, Any] = {

@@ -61,7 +61,9 @@ class Blueprint:
         for layer in student.decoder.layers:
             layer.recompute = job.recipe.train.recompute == "full"
             layer.self_attention.recompute = job.recipe.train.recompute == "selective"
-        return Distiller.of(student, teacher, self.pairs, self.slots, bool(job.student.shape.num_labels), job.recipe.seed)
+        return Distiller.of(
+            student, teacher, self.pairs, self.slots, bool(job.student.shape.num_labels), job.recipe.seed
+        )
 
 
 class _Reduction(MegatronLossReduction):
@@ -108,13 +110,18 @@ class Strategy(nl.MegatronStrategy):
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)
         job = self.lightning_module.blueprint.job
-        for model, chunks in ((job.teacher, [chunk.teacher_model for chunk in self.chunks]), (job.student, self.chunks)):
+        for model, chunks in (
+            (job.teacher, [chunk.teacher_model for chunk in self.chunks]),
+            (job.student, self.chunks),
+        ):
             if model and model.checkpoint:
                 load_weights(chunks, model.checkpoint, model.key, job.vocab_size, self.read)
 
     @property
     def chunks(self) -> list[Distiller]:
-        return [next(part for part in module.modules() if isinstance(part, Distiller)) for module in self.megatron_parallel]
+        return [
+            next(part for part in module.modules() if isinstance(part, Distiller)) for module in self.megatron_parallel
+        ]
 
     def read(self, checkpoint: Path, sharded: Sharded) -> Sharded:
         return dict(self.checkpoint_io.load_checkpoint(checkpoint, sharded))

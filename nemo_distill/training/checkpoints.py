@@ -25,7 +25,9 @@ def save_checkpoint(strategy: Strategy, folder: RunFolder, step: int, keep: int)
     gather_parameters(strategy)
     model = _trainable(strategy)
     state = {"model": model, "optimizer": gathered_state(strategy.optimizers[0], model)}
-    strategy.checkpoint_io.save_checkpoint(state, draft_of(folder.checkpoint(step)), {"content_metadata": weights.METADATA})
+    strategy.checkpoint_io.save_checkpoint(
+        state, draft_of(folder.checkpoint(step)), {"content_metadata": weights.METADATA}
+    )
     torch.distributed.barrier()
     if strategy.is_global_zero:
         folder.commit_checkpoint(step, keep)

@@ -1,7 +1,8 @@
 """This rank's micro-batches."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence as Listing
+from collections.abc import Callable, Iterator
+from collections.abc import Sequence as Listing
 
 from megatron.core import parallel_state
 
@@ -28,7 +29,8 @@ class Feed:
             isolate_documents=job.recipe.data.isolate_documents,
             channels=job.channels,
             average=job.recipe.loss.average if self._split == "train" and job.learns else "token",
-            with_row_logprobs=job.targets_from == "rows" and split.rows_with("logprobs_indices") == split.rows_with("tokens"),
+            with_row_logprobs=job.targets_from == "rows"
+            and split.rows_with("logprobs_indices") == split.rows_with("tokens"),
         )
 
     def forward_batches(self, sequences: Listing[Sequence | None]) -> list[MicroBatch]:

@@ -17,6 +17,7 @@ from nemo_distill.training.assembly import Rank
 from nemo_distill.training.feed import Feed
 from nemo_distill.training.heads import TrainingLoss
 from nemo_distill.training.optimizer import Optimizer, learning_rate
+from nemo_distill.training.peak import PeakMemory
 from nemo_distill.training.validation import validate
 
 
@@ -64,7 +65,9 @@ class _Steps(pl.Callback):
             with self._clock.timing("save"):
                 checkpoints.save_checkpoint(self._rank.strategy, self._folder, step, train.keep_checkpoints)
         if stop:
-            raise Stopped(f"Stopped after step {step} of {self._steps}, with a checkpoint. The same command continues the run.")
+            raise Stopped(
+                f"Stopped after step {step} of {self._steps}, with a checkpoint. The same command continues the run."
+            )
 
     def on_exception(self, _trainer: Any, _module: Any, exception: BaseException) -> None:
         channel.fail(exception)  # before Lightning tidies up, which may wait for ranks that have not failed
@@ -93,9 +96,11 @@ class _Steps(pl.Callback):
             channel.report(row)
 
 
-def train(job: Job, done: int, steps: int, deadline: float) -> None:
-    """Run the steps after `done`."""
+def train(job: Job, done: int, steps: int, deadline: float) -> int:
+    """Run the steps after `done`, and give the peak memory of the fullest rank."""
+    peak = PeakMemory()
     rank, optimizer, feed = Rank(job), Optimizer(job.recipe), Feed(job, "train")
     optimizer.connect(rank.module)
     rank.trainer.callbacks.append(_Steps(rank, optimizer, feed, done, steps, deadline))
     rank.trainer.fit(rank.module, train_dataloaders=feed.training_steps(range(done + 1, steps + 1)))
+    return peak.of_fullest_rank()

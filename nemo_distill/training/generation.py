@@ -35,7 +35,9 @@ def _next_tokens(rank: Rank, batcher: Batcher, texts: list[list[int]]) -> Any:
     return chosen.tolist()
 
 
-def continuations(rank: Rank, batcher: Batcher, prompts: list[list[int]], length: int, ends: set[int]) -> dict[str, list[list[int]]]:
+def continuations(
+    rank: Rank, batcher: Batcher, prompts: list[list[int]], length: int, ends: set[int]
+) -> dict[str, list[list[int]]]:
     """The new tokens of each model after each prompt."""
     owners = ["student", "teacher"][: 1 + bool(rank.job.teacher)]
     new: dict[str, list[list[int]]] = {owner: [[] for _ in prompts] for owner in owners}

@@ -20,7 +20,17 @@ from nemo_distill.plan.job import Job
 from nemo_distill.training.tally import Tally
 
 _SPARSE_KINDS: dict[str, Any] = {"top_k": "bucket", "sample": "sample", "rows": "cross_entropy"}
-_VALIDATION_NAMES = ("kl", "student_ce", "teacher_ce", "top1_agreement", "accuracy", "teacher_accuracy", "mse", "teacher_mse", "mse_to_teacher")
+_VALIDATION_NAMES = (
+    "kl",
+    "student_ce",
+    "teacher_ce",
+    "top1_agreement",
+    "accuracy",
+    "teacher_accuracy",
+    "mse",
+    "teacher_mse",
+    "mse_to_teacher",
+)
 
 
 def _fused_head(job: Job, stream: Stream, outputs: Outputs, sparse_kind: Any, **options: Any) -> HeadOutput:
@@ -69,7 +79,10 @@ class TrainingLoss:
 
         self.tally.count_targets(channels)
         per_token = torch.zeros_like(weights)
-        for name, term, factor, on in (("logits_loss", head.logits, on_logits, loss.logits.weight), ("lm_loss", head.lm, loss.lm.weight, loss.lm.weight)):
+        for name, term, factor, on in (
+            ("logits_loss", head.logits, on_logits, loss.logits.weight),
+            ("lm_loss", head.lm, loss.lm.weight, loss.lm.weight),
+        ):
             if on and term is not None:
                 self.tally.add(name, term * weights, channels)
                 per_token = per_token + factor * term.detach() * weights
@@ -112,7 +125,9 @@ class TrainingLoss:
         teacher_n = torch.zeros_like(label_n)
         if outputs.teacher:
             share = (logits.beta or 0.5) if logits.divergence == "jsd" else (logits.skew or 0.1)
-            teacher_n = classifier.teacher_term(task, student, _class_outputs(outputs.teacher), logits.divergence, logits.temperature, share)
+            teacher_n = classifier.teacher_term(
+                task, student, _class_outputs(outputs.teacher), logits.divergence, logits.temperature, share
+            )
             teacher_n = teacher_n * (logits.temperature**2 if logits.scale_by_temperature else 1.0)
         return HeadOutput((weights * (logits_weight * teacher_n + lm.weight * label_n)).sum(), teacher_n, label_n)
 
@@ -130,7 +145,9 @@ class ValidationFigures:
         kind = "sample" if self._job.targets_from == "rows" else "bucket"  # A cache holds top-k for validation.
         head = _fused_head(self._job, stream, outputs, kind, metrics=True)
         teacher_ce = stream.per_target.get("teacher_ce", head.teacher_ce)
-        for name, values in zip(_VALIDATION_NAMES, (head.logits, head.student_ce, teacher_ce, head.agreement), strict=False):
+        for name, values in zip(
+            _VALIDATION_NAMES, (head.logits, head.student_ce, teacher_ce, head.agreement), strict=False
+        ):
             if values is not None:
                 self.tally.add(name, values, channels)
         return None
@@ -147,7 +164,12 @@ class ValidationFigures:
             name = f"{prefix}mse" if task == "regression" else f"{prefix or 'student_'}ce"
             self.tally.add(name, classifier.label_term(task, values, targets) * labelled, channels, labelled)
             if task != "regression":
-                self.tally.add(f"{prefix}accuracy", classifier.same_decision(task, values, targets - 0.5) * labelled, channels, labelled)
+                self.tally.add(
+                    f"{prefix}accuracy",
+                    classifier.same_decision(task, values, targets - 0.5) * labelled,
+                    channels,
+                    labelled,
+                )
         if teacher is not None:
             distance = classifier.teacher_term(task, student, teacher, "forward_kl", 1.0, 0.5)
             self.tally.add("mse_to_teacher" if task == "regression" else "kl", distance, channels)

@@ -28,7 +28,10 @@ class _Sums:
         self._head_size, self._tensor_rank = shape.head_size, parallel_state.get_tensor_model_parallel_rank()
         norms = (2 * shape.num_layers + 1, shape.hidden_size)
         sizes = {"layers": (shape.num_layers,), "normed": norms, "energy": norms}
-        sizes |= {"neurons": (shape.num_layers, shape.ffn_hidden_size), "heads": (shape.num_layers, shape.num_attention_heads)}
+        sizes |= {
+            "neurons": (shape.num_layers, shape.ffn_hidden_size),
+            "heads": (shape.num_layers, shape.num_attention_heads),
+        }
         self.tables = {name: torch.zeros(size, dtype=torch.float64, device=device) for name, size in sizes.items()}
 
     def watch(self, gpt: Any) -> None:
@@ -39,7 +42,9 @@ class _Sums:
             attention.linear_qkv.register_forward_pre_hook(functools.partial(self._norm, 2 * number, gpt.config))
             attention.linear_proj.register_forward_pre_hook(functools.partial(self._heads, number))
             if not gpt.config.num_moe_experts:
-                layer.mlp.linear_fc1.register_forward_pre_hook(functools.partial(self._norm, 2 * number + 1, gpt.config))
+                layer.mlp.linear_fc1.register_forward_pre_hook(
+                    functools.partial(self._norm, 2 * number + 1, gpt.config)
+                )
                 layer.mlp.linear_fc2.register_forward_pre_hook(functools.partial(self._neurons, number))
         if gpt.post_process:
             gpt.decoder.final_layernorm.register_forward_pre_hook(functools.partial(self._norm, -1, gpt.config))
@@ -57,7 +62,9 @@ class _Sums:
         return self.tables[name][layer].chunk(self._layout.tensor)[self._tensor_rank]
 
     def _turn(self, layer: int, _module: Any, _arguments: Any, options: dict[str, Any], output: Any) -> None:
-        self.tables["layers"][layer] += (1 - F.cosine_similarity(self._residual(options["hidden_states"]), self._residual(output[0]))).sum()
+        self.tables["layers"][layer] += (
+            1 - F.cosine_similarity(self._residual(options["hidden_states"]), self._residual(output[0]))
+        ).sum()
 
     def _norm(self, number: int, config: Any, module: Any, arguments: Any) -> None:
         given = self._residual(arguments[0])
@@ -67,7 +74,9 @@ class _Sums:
 
     def _neurons(self, layer: int, module: Any, arguments: Any) -> None:
         """The squared length of what each neuron writes to the residual stream."""
-        self._own("neurons", layer).add_(arguments[0][self._is_token, 0].float().square().sum(0) * module.weight.float().square().sum(0))
+        self._own("neurons", layer).add_(
+            arguments[0][self._is_token, 0].float().square().sum(0) * module.weight.float().square().sum(0)
+        )
 
     def _heads(self, layer: int, module: Any, arguments: Any) -> None:
         """The squared length of what each head writes to the residual stream."""
@@ -91,4 +100,6 @@ def measure_importance(job: Job, sequences: int) -> Importance:
     for table in sums.tables.values():
         torch.distributed.all_reduce(table)
     found = {name: table.cpu().numpy() for name, table in sums.tables.items()}
-    return Importance(found["layers"], (found["normed"] ** 0.5).sum(0), found["neurons"], found["heads"], found["energy"])
+    return Importance(
+        found["layers"], (found["normed"] ** 0.5).sum(0), found["neurons"], found["heads"], found["energy"]
+    )

@@ -73,7 +73,9 @@ class Optimizer(nl.MegatronOptimizerModule):
         if not self._l1:
             return
         # The term depends on no token, and its weights lie on every stage: so it joins the finished gradient.
-        adapters: list[Tensor] = [weight for chunk in chunks for name, weight in chunk.named_parameters() if ".adapter." in name]
+        adapters: list[Tensor] = [
+            weight for chunk in chunks for name, weight in chunk.named_parameters() if ".adapter." in name
+        ]
         for weight in adapters:
             weight.main_grad.add_(weight.sign(), alpha=self._l1)  # type: ignore[attr-defined]
         norm = torch.stack([weight.abs().sum(dtype=torch.float32) for weight in adapters]).sum()

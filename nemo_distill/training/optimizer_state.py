@@ -72,7 +72,10 @@ def restore_state(optimizer: Any, model: Sharded, checkpoint: Path, step: int) -
             if not is_torch:  # Transformer Engine counts steps by group.
                 group["step"] = step
             for shard in group["params"]:
-                state = part.optimizer.state[shard] = {"exp_avg": torch.zeros_like(shard), "exp_avg_sq": torch.zeros_like(shard)}
+                state = part.optimizer.state[shard] = {
+                    "exp_avg": torch.zeros_like(shard),
+                    "exp_avg_sq": torch.zeros_like(shard),
+                }
                 if is_torch:
                     state["step"] = torch.full((), float(step), device=shard.device)
     own = [(entry, entry.own) for entry in _entries(optimizer, model) if entry.own is not None]

@@ -34,7 +34,9 @@ class _Step(MegatronStep):
         options = {}
         if parallel_state.get_pipeline_model_parallel_world_size() > 1:
             options["p2p_communicator"] = _WideCommunicator(self.pl_module.config, self.width)
-            options["pg_collection"] = ProcessGroupCollection.use_mpu_process_groups(["tp", "cp", "pp", "embd", "pos_embd", "dp_cp"])
+            options["pg_collection"] = ProcessGroupCollection.use_mpu_process_groups(
+                ["tp", "cp", "pp", "embd", "pos_embd", "dp_cp"]
+            )
         return self.forward_backward_func(
             forward_step_func=self.forward_step_func,
             data_iterator=[iter(streams) for _ in self.pipeline],

@@ -14,11 +14,15 @@ class Tally:
         self._names, self._channels = ["target_tokens", *names], channels
         self._table = torch.zeros(2, len(self._names), len(channels) + 1, dtype=torch.float64, device=device)
 
-    def add(self, name: str, values: Tensor, channels: Tensor, counts: Tensor | float = 1.0, sharded: bool = False) -> None:
+    def add(
+        self, name: str, values: Tensor, channels: Tensor, counts: Tensor | float = 1.0, sharded: bool = False
+    ) -> None:
         """Values that every tensor rank has are counted on the first; `sharded` ones differ between them."""
         if sharded or parallel_state.get_tensor_model_parallel_rank() == 0:
             values = values.detach().double()
-            self._table[:, self._names.index(name)].index_add_(1, channels, torch.stack([values, torch.ones_like(values) * counts]))
+            self._table[:, self._names.index(name)].index_add_(
+                1, channels, torch.stack([values, torch.ones_like(values) * counts])
+            )
 
     def count_targets(self, channels: Tensor) -> None:
         self.add("target_tokens", torch.ones_like(channels), channels)
@@ -29,9 +33,13 @@ class Tally:
         table = self._table.cpu()
 
         def row(part: Tensor) -> dict[str, Any]:
-            found = {name: total / count for name, total, count in zip(self._names, *part.tolist(), strict=True) if count}
+            found = {
+                name: total / count for name, total, count in zip(self._names, *part.tolist(), strict=True) if count
+            }
             found.pop("target_tokens", None)
             return found | {"target_tokens": round(part[0, 0].item())}
 
-        channels = {name: row(table[..., number]) for number, name in enumerate(self._channels, 1) if table[0, 0, number]}
+        channels = {
+            name: row(table[..., number]) for number, name in enumerate(self._channels, 1) if table[0, 0, number]
+        }
         return row(table.sum(-1)) | ({"channels": channels} if self._channels else {})

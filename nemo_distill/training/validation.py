@@ -24,7 +24,9 @@ def validate(rank: Rank) -> dict[str, Any]:
     return means
 
 
-def evaluate(job: Job, prompts: list[list[int]], length: int, ends: set[int]) -> tuple[dict[str, Any], dict[str, list[list[int]]]]:
+def evaluate(
+    job: Job, prompts: list[list[int]], length: int, ends: set[int]
+) -> tuple[dict[str, Any], dict[str, list[list[int]]]]:
     """A finished student's validation figures, and both models' continuations of the prompts."""
     rank = Rank(job).start_without_optimizer()
     return validate(rank), continuations(rank, Feed(job, "validation").batcher, prompts, length, ends)

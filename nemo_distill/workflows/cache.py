@@ -6,10 +6,9 @@ from nemo_distill.launch.server import server_for
 from nemo_distill.launch.tasks import deadline
 from nemo_distill.plan.placement import accelerator_for
 from nemo_distill.plan.plan import Plan
-from nemo_distill.plan.room import in_units
 from nemo_distill.recipe import Recipe
 from nemo_distill.report.terminal import Display, console
-from nemo_distill.storage import built_once, home, locked
+from nemo_distill.storage import built_once, home, in_units, locked
 from nemo_distill.workflows import starting
 from nemo_distill.workflows.workshop import Workshop
 
@@ -25,7 +24,9 @@ def _fill(plan: Plan, cache: TeacherCache, shop: Workshop, until: float) -> None
         shop.on_ranks("training.caching:fill_cache", job, cache, until, can_stop=True)
     size = sum(file.stat().st_size for file in cache.path.glob("*.safetensors"))
     targets = sum(getattr(plan.corpus, split).statistics["target_tokens"] for split in SPLITS)
-    shop.display.say(f"The cache in {cache.path} is whole: {targets:,} target tokens in {in_units(size)}, {size / targets:.1f} bytes each")
+    shop.display.say(
+        f"The cache in {cache.path} is whole: {targets:,} target tokens in {in_units(size)}, {size / targets:.1f} bytes each"
+    )
 
 
 def fill_cache(recipe: Recipe) -> None:

@@ -7,13 +7,13 @@ from nemo_distill.errors import BadInput
 from nemo_distill.launch.launcher import Launcher
 from nemo_distill.models.architecture import Architecture
 from nemo_distill.plan.plan import Plan, make_plan
-from nemo_distill.plan.room import Fit, cache_size, in_units, require_disk, run_size
+from nemo_distill.plan.room import Fit, cache_size, require_disk, run_size
 from nemo_distill.recipe import Recipe
 from nemo_distill.report.tables import print_facts, print_table
 from nemo_distill.report.terminal import console
 from nemo_distill.runs.continuation import require_continuable
 from nemo_distill.runs.folder import RunFolder
-from nemo_distill.storage import home
+from nemo_distill.storage import home, in_units
 from nemo_distill.workflows.run import inputs_of
 
 
@@ -33,7 +33,9 @@ def checked_plan(recipe: Recipe, command: str, elsewhere: bool, cache_may_be_mis
 
 def _described(shape: Architecture) -> str:
     experts = f", {shape.num_moe_experts} experts" if shape.num_moe_experts else ""
-    return f"{shape.parameters:,} parameters ({shape.family}, {shape.num_layers} layers of {shape.hidden_size}{experts})"
+    return (
+        f"{shape.parameters:,} parameters ({shape.family}, {shape.num_layers} layers of {shape.hidden_size}{experts})"
+    )
 
 
 def _facts(plan: Plan, fit: Fit) -> Iterator[tuple[str, object]]:
@@ -45,15 +47,26 @@ def _facts(plan: Plan, fit: Fit) -> Iterator[tuple[str, object]]:
     yield "Layout", f"{plan.layout}, {train.precision}"
     if plan.demands.trains:
         each = train.global_batch_size // (train.micro_batch_size * plan.layout.data)
-        yield "Batch", f"{train.global_batch_size} × {recipe.data.seq_length} tokens; a rank takes {each} × {train.micro_batch_size} sequences"
+        yield (
+            "Batch",
+            f"{train.global_batch_size} × {recipe.data.seq_length} tokens; a rank takes {each} × {train.micro_batch_size} sequences",
+        )
         tokens = plan.steps and plan.steps * train.global_batch_size * recipe.data.seq_length
-        yield "Length", f"{about * bool(train.epochs)}{plan.steps:,} steps, up to {tokens:,} tokens" if tokens else f"{train.epochs} epochs"
+        yield (
+            "Length",
+            f"{about * bool(train.epochs)}{plan.steps:,} steps, up to {tokens:,} tokens"
+            if tokens
+            else f"{train.epochs} epochs",
+        )
         yield "Disk", f"up to {in_units(run_size(plan))} in {recipe.output_dir}"
     if cache := plan.cache(read_weights=False):
         size, state = cache_size(plan), "" if cache.recorded() else "; to be filled by `nemo-distill cache`"
         yield "Teacher cache", f"{about + in_units(size) if size else 'of unknown size'} in {cache.path}{state}"
     parts, assumed = plan.memory(), "" if fit.is_known else " (a GPU of 80 GiB is assumed)"
-    yield "Memory of a rank", f"{in_units(sum(parts.values()))} of {in_units(fit.capacity(plan.layout))} usable{assumed}"
+    yield (
+        "Memory of a rank",
+        f"{in_units(sum(parts.values()))} of {in_units(fit.capacity(plan.layout))} usable{assumed}",
+    )
     yield from ((f"  {name}", in_units(size)) for name, size in parts.items())
 
 
@@ -64,11 +77,17 @@ def _sources(plan: Plan) -> Iterator[tuple[str, ...]]:
         seen = round(train.epochs * plan.survey.sequences)
     for source in plan.survey.sources:
         passes = seen and source.share and source.sequences and seen * source.share / source.sequences
-        yield source.name, f"{about}{source.tokens:,}" if source.tokens else "unknown", f"{about}{passes:.3g}" if passes else "unknown"
+        yield (
+            source.name,
+            f"{about}{source.tokens:,}" if source.tokens else "unknown",
+            f"{about}{passes:.3g}" if passes else "unknown",
+        )
 
 
 def check(recipe: Recipe, command: str, gpu_gibibytes: float | None) -> None:
-    for_cluster = recipe.parallel.nodes > 1 or bool(recipe.slurm.model_fields_set and recipe.slurm != type(recipe.slurm)())
+    for_cluster = recipe.parallel.nodes > 1 or bool(
+        recipe.slurm.model_fields_set and recipe.slurm != type(recipe.slurm)()
+    )
     elsewhere = for_cluster or recipe.train.accelerator == "gpu" or bool(gpu_gibibytes)
     plan = checked_plan(recipe, command, elsewhere, cache_may_be_missing=True)
     fit = Fit(plan, gpu_gibibytes and gpu_gibibytes * 2**30)

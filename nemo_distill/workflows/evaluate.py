@@ -14,6 +14,7 @@ from nemo_distill.data.corpus import Corpus, prepare_corpus
 from nemo_distill.data.forms import RowMaker
 from nemo_distill.data.rows import NO_TARGET
 from nemo_distill.data.tokenizer import Tokenizer
+from nemo_distill.hub import local_folder
 from nemo_distill.launch.launcher import Launcher, lead
 from nemo_distill.launch.server import server_for
 from nemo_distill.plan.cast import Cast, Member, find_teacher
@@ -21,7 +22,6 @@ from nemo_distill.plan.job import Job, Loaded
 from nemo_distill.plan.layout import Demands
 from nemo_distill.plan.placement import accelerator_for, place
 from nemo_distill.plan.targets import teacher_cache
-from nemo_distill.hub import local_folder
 from nemo_distill.recipe import Recipe
 from nemo_distill.report.tables import print_table
 from nemo_distill.report.terminal import Display, console
@@ -44,12 +44,18 @@ class Prompts:
     def tokens(self, tokenizer: Tokenizer, corpus: Corpus) -> list[list[int]]:
         pretrained = tokenizer.pretrained
         if self.texts and tokenizer.has_template:
-            return [pretrained.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True) for text in self.texts]
+            return [
+                pretrained.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
+                for text in self.texts
+            ]
         if self.texts:
             return [pretrained(text).input_ids or [tokenizer.end_token] for text in self.texts]
         segments = [segment for sequence in corpus.validation.between(0, self.count) for segment in sequence.segments]
         firsts = [(segment, int(np.argmax(segment.labels != NO_TARGET))) for segment in segments[: self.count]]
-        return [segment.tokens[: first + 1 if first else min(_OPENING, len(segment.tokens) // 2 + 1)].tolist() for segment, first in firsts]
+        return [
+            segment.tokens[: first + 1 if first else min(_OPENING, len(segment.tokens) // 2 + 1)].tolist()
+            for segment, first in firsts
+        ]
 
 
 @contextlib.contextmanager
@@ -69,8 +75,16 @@ def _job(recipe: Recipe, cast: Cast, student: Path, shop: Workshop) -> Job:
     teacher, shape = cast.teacher, cast.student.shape
     maker = RowMaker(cast.tokenizer, recipe.task, shape.num_labels)
     corpus = prepare_corpus(recipe.data, maker, shop.display.tokenising, validation_only=True)
-    cache, source = None, "teacher" if teacher else "rows" if corpus.validation.rows_with("logprobs_indices") else "labels"
-    if teacher and recipe.teacher and recipe.teacher.cache and (not teacher.weights or corpus.validation.rows_with("teacher_tokens")):
+    cache, source = (
+        None,
+        "teacher" if teacher else "rows" if corpus.validation.rows_with("logprobs_indices") else "labels",
+    )
+    if (
+        teacher
+        and recipe.teacher
+        and recipe.teacher.cache
+        and (not teacher.weights or corpus.validation.rows_with("teacher_tokens"))
+    ):
         corpus = prepare_corpus(recipe.data, maker, shop.display.tokenising)
         cache, source, teacher = teacher_cache(recipe, cast, corpus, read_weights=True), recipe.teacher.cache.mode, None
         cache.require_whole()
@@ -79,7 +93,17 @@ def _job(recipe: Recipe, cast: Cast, student: Path, shop: Workshop) -> Job:
     models = {"student": shape} | ({"teacher": teacher.shape} if teacher else {})
     layout = place(Demands(models, recipe, trains=False), shop.launcher.task)
     live = teacher and starting.loaded(teacher, shop)
-    job = Job(recipe, layout, corpus, cast.tokenizer.size, Loaded(shape, student, "the run's student"), live, cache, False, source)
+    job = Job(
+        recipe,
+        layout,
+        corpus,
+        cast.tokenizer.size,
+        Loaded(shape, student, "the run's student"),
+        live,
+        cache,
+        False,
+        source,
+    )
     return job.without_learning()
 
 
@@ -90,7 +114,9 @@ def _evaluate(folder: RunFolder, recipe: Recipe, prompts: Prompts, shop: Worksho
         theirs = Tokenizer(local_folder(teacher.weights.tokenizer, "teacher.weights"), recipe.trust_remote_code)
         tokenizer.require_agreement(theirs, "teacher")
     with _student(folder, shop) as (step, student):
-        job = _job(recipe, Cast(tokenizer, str(tokenizer.folder), teacher, Member(folder.record().student)), student, shop)
+        job = _job(
+            recipe, Cast(tokenizer, str(tokenizer.folder), teacher, Member(folder.record().student)), student, shop
+        )
         asked = prompts.tokens(tokenizer, job.corpus) if recipe.task == "language_model" else []
         ends = job.student.shape.hf_settings.get("generation", {}).get("eos_token_id") or []
         ends = {tokenizer.pretrained.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
@@ -108,9 +134,13 @@ def _print(result: dict[str, Any]) -> None:
         return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
 
     labels = {"kl": f"kl (from {result['kl_from']})"} if "kl_from" in result else {}
-    print_table(("", *columns), ((labels.get(name, name), *(cell(row.get(name)) for row in columns.values())) for name in names))
+    print_table(
+        ("", *columns), ((labels.get(name, name), *(cell(row.get(name)) for row in columns.values())) for name in names)
+    )
     if samples := result["continuations"]:
-        print_table([owner.title() for owner in samples[0]], (list(sample.values()) for sample in samples), numbers=False)
+        print_table(
+            [owner.title() for owner in samples[0]], (list(sample.values()) for sample in samples), numbers=False
+        )
 
 
 def evaluate(run: Path, overrides: Sequence[str], prompts: Prompts, as_json: bool) -> None:

@@ -20,10 +20,14 @@ def export_step(folder: RunFolder, step: int, to: Path, shop: Workshop) -> None:
         student, kept = cast.student, starting.read_kept(pruning) if recipe.student.prune else None
         assert student.weights
         if student.weights.fingerprint() != folder.record().inputs["student.weights"]:
-            raise BadInput(f"{student.weights.key}: {student.weights.location} has changed since the adapters were trained; restore it")
+            raise BadInput(
+                f"{student.weights.key}: {student.weights.location} has changed since the adapters were trained; restore it"
+            )
         start = starting.student_start(recipe, cast, kept, shop)
         if not student.weights.is_nemo and student.shape == student.weights.shape:
-            base = split_revision(student.weights.location)[0] if student.weights.is_on_hub else student.weights.location
+            base = (
+                split_revision(student.weights.location)[0] if student.weights.is_on_hub else student.weights.location
+            )
     arguments = (recipe, folder.record().student, folder.checkpoint(step), start, base, folder.path / "tokenizer", to)
     shop.alone(f"Exporting step {step}", "models.exporting:export_student", *arguments)
 

@@ -65,14 +65,21 @@ def choose_what_stays(plan: Plan, shop: Workshop) -> Kept | None:
         write_kept(draft / "pruning.json", select(origin, prune, importance))
 
     data = (plan.corpus.train.key, plan.corpus.shares, recipe.data.isolate_documents, recipe.train.precision)
-    return read_kept(_shared("pruning", measure, student.weights.fingerprint(), origin, prune.model_dump(), data) / "pruning.json")
+    return read_kept(
+        _shared("pruning", measure, student.weights.fingerprint(), origin, prune.model_dump(), data) / "pruning.json"
+    )
 
 
 def student_start(recipe: Recipe, cast: Cast, kept: Kept | None, shop: Workshop) -> Path:
     student, seed = cast.student, recipe.seed
     shape, origin, weights = student.shape, student.origin, student.weights
     if not (weights and origin):
-        return _shared("random", lambda draft: shop.alone("Drawing the student", f"{_MAKERS}:initialise", shape, seed, draft), shape, seed)
+        return _shared(
+            "random",
+            lambda draft: shop.alone("Drawing the student", f"{_MAKERS}:initialise", shape, seed, draft),
+            shape,
+            seed,
+        )
     has_new_head = shape.num_labels != origin.num_labels
     if not (kept or has_new_head):
         return checkpoint_of(weights, shop)
@@ -81,4 +88,6 @@ def student_start(recipe: Recipe, cast: Cast, kept: Kept | None, shop: Workshop)
         source = checkpoint_of(weights, shop)
         shop.alone("Making the student", f"{_MAKERS}:derive", source, origin, weights.key, shape, kept, seed, draft)
 
-    return _shared("derived", derive, weights.fingerprint(), shape, kept and dataclasses.asdict(kept), has_new_head and seed)
+    return _shared(
+        "derived", derive, weights.fingerprint(), shape, kept and dataclasses.asdict(kept), has_new_head and seed
+    )

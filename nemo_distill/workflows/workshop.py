@@ -40,8 +40,12 @@ class Workshop:
         self.display.doing(label)
         return self.launcher.alone(f"nemo_distill.{function}", *arguments)
 
-    def on_ranks(self, function: str, job: Job, *arguments: object, listener: Listener | None = None, can_stop: bool = False) -> Any:
+    def on_ranks(
+        self, function: str, job: Job, *arguments: object, listener: Listener | None = None, can_stop: bool = False
+    ) -> Any:
         layout = job.layout
         self.display.doing(f"Starting {layout}")
         where = (layout.accelerator, layout.nodes, layout.devices)
-        return self.launcher.on_ranks(f"nemo_distill.{function}", (job, *arguments), *where, listener or self.display, can_stop)
+        return self.launcher.on_ranks(
+            f"nemo_distill.{function}", (job, *arguments), *where, listener or self.display, can_stop
+        )

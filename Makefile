@@ -1,0 +1,39 @@
+# Python 3.11 or 3.12: the stack needs numpy 1, which has no wheels for later ones.
+PYTHON ?= $(shell for p in python3.11 python3.12 python3; do $$p -c '' 2>/dev/null && echo $$p && break; done)
+BIN := .venv/bin
+
+.PHONY: install demo test lint bench lock
+
+install: .venv/installed
+
+.venv/installed: requirements.lock pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements.lock
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+demo: install
+	$(BIN)/nemo-distill run recipes/quickstart.yaml
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The peer goes beside the environment, not into it: Megatron behaves differently once Triton can be imported.
+.venv/peers: .venv/installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ liger-kernel==0.8.7
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install --quiet --no-deps --upgrade --target $@ triton
+
+bench: .venv/peers
+	PYTHONPATH=.venv/peers $(BIN)/python scripts/bench/head.py
+	$(BIN)/python -m scripts.bench.step
+	$(BIN)/python -m scripts.bench.startup
+
+lock:
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip freeze --all --exclude-editable --exclude pip | sed 's/+cpu$$//' > requirements.lock

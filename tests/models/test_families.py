@@ -1,0 +1,127 @@
+"""Each family gives `transformers`' outputs, and comes back out as it went in."""
+
+import dataclasses
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+
+from tests import reference, tiny
+from tests.trial import Trial, stored_tensors
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+FAMILIES = {
+    "llama3": ("llama", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 16}, "head_dim": 12}),
+    "llama-biased": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+    ),
+    "mistral": ("mistral", {"sliding_window": 8}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "nemotron": ("nemotron", {}),
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_family(pair, tmp_path, accelerator, name):
+    family, settings = FAMILIES[name]
+    pair = dataclasses.replace(pair, student=tiny.save_model(tmp_path / name, family, **settings))
+    split = {"tensor": 2} if name in ("qwen3", "llama-biased") else {"context": 2} if name == "mistral" else {}
+    recipe = pair.recipe(accelerator, optim={"lr": 0}, parallel=split if accelerator == "cpu" else {"devices": 1})
+    trial = Trial.of(tmp_path, recipe).run()
+    student, teacher, exported = (reference.load(folder) for folder in (pair.student, pair.teacher, trial.path / "hf"))
+    reference.assert_step_equals(trial, reference.mean_loss(student, teacher, pair.rows), student.named_parameters())
+    ids = torch.tensor([pair.rows[0]["input_ids"]])
+    assert torch.equal(exported(ids).logits, student(ids).logits)
+
+
+@pytest.fixture(scope="module")
+def finished(pair, tmp_path_factory):
+    loss = {"hidden": [{"student": "decoder.layers.0", "teacher": "decoder.layers.1"}]}
+    return Trial.of(tmp_path_factory.mktemp("finished"), pair.recipe(loss=loss)).run()
+
+
+def test_stock_nemo_opens_the_student(finished):
+    folder = finished.path / "student"
+    parts = {key.split(".")[1] for key in stored_tensors(folder)}
+    assert parts == {"embedding", "decoder"}
+    assert not any(b"nemo_distill" in file.read_bytes() for file in folder.rglob("*") if file.is_file())
+    program = f"""
+import sys
+sys.modules["nemo_distill"] = None
+from nemo.lightning import io
+model = io.load_context({str(folder)!r}).model
+print(type(model).__name__, model.config.num_layers, model.tokenizer.vocab_size)
+"""
+    opened = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert opened.stdout.splitlines()[-1:] == [f"LlamaModel 4 {tiny.VOCABULARY}"], opened.stderr
+
+
+def test_a_nemo_checkpoint_saved_with_transformer_engine_teaches(pair, finished, tmp_path):
+    checkpoint = shutil.copytree(finished.path / "student", tmp_path / "teacher")
+    context = json.loads((checkpoint / "context" / "io.json").read_text())
+    changed = 0
+    for item in context["objects"].values():
+        for key, value in item.get("items", ()):
+            if "apply_rope_fusion" in str(key) or "persist_layer_norm" in str(key):
+                value["value"], changed = True, changed + 1
+    assert changed == 2
+    (checkpoint / "context" / "io.json").write_text(json.dumps(context))
+    trial = Trial.of(tmp_path, pair.recipe(teacher={"weights": str(checkpoint)}, parallel={"pipeline": 2})).run()
+    models = reference.load(pair.student), reference.load(finished.path / "hf")
+    reference.assert_validation_equals(trial.rows("validation")[0], *models, pair.rows)
+
+
+def test_a_student_from_a_nemo_recipe_starts_alike_in_every_layout(pair, tmp_path):
+    config = {
+        "num_layers": 2,
+        "hidden_size": 32,
+        "ffn_hidden_size": 64,
+        "num_attention_heads": 4,
+        "num_query_groups": 2,
+    }
+    student = {"weights": None, "nemo_recipe": "llama32_1b", "config": config | {"vocab_size": 384}}
+    one, two = (
+        Trial.of(tmp_path, pair.recipe(student=student, parallel={"tensor": n}), f"tp{n}").run() for n in (1, 2)
+    )
+    assert one.rows()[0]["grad_norm"] == pytest.approx(two.rows()[0]["grad_norm"], rel=1e-5)
+    exported = reference.load(two.path / "hf")
+    assert exported.config.rope_scaling["factor"] == 32
+    reference.assert_validation_equals(two.rows("validation")[-1], exported, reference.load(pair.teacher), pair.rows)
+
+
+def test_a_gpt_that_transformers_lacks_trains_without_the_export(pair, tmp_path, capsys):
+    config = {"position_embedding_type": "learned_absolute", "normalization": "LayerNorm", "activation_func": "gelu"}
+    config |= {"gated_linear_unit": False, "add_bias_linear": True, "num_layers": 2}
+    trial = Trial.of(tmp_path, pair.recipe(student={"weights": None, "config": config}, train={"steps": 3}))
+    assert trial.command("run") == 2
+    assert "export.hf: false" in capsys.readouterr().err
+    first, *_, last = trial.run("export.hf=false", "parallel.pipeline=2").rows("validation")
+    assert last["kl"] < first["kl"]
+
+
+def test_a_teacher_with_a_missing_tensor_is_refused(pair, tmp_path, capsys):
+    teacher = tiny.save_model(tmp_path / "teacher")
+    tensors = safetensors.torch.load_file(teacher / "model.safetensors")
+    del tensors["model.layers.1.mlp.up_proj.weight"]
+    safetensors.torch.save_file(tensors, teacher / "model.safetensors")
+    assert Trial.of(tmp_path, pair.recipe(teacher={"weights": str(teacher)})).command("run") == 2
+    assert "model.layers.1.mlp.up_proj.weight" in capsys.readouterr().err
+
+
+def test_a_nemo_checkpoint_whose_tensors_do_not_match_is_refused(pair, finished, tmp_path, capsys):
+    other = Trial.of(
+        tmp_path,
+        pair.recipe(student={"weights": str(tiny.save_model(tmp_path / "qwen", "qwen3", head_dim=8))}),
+        "other",
+    ).run()
+    mixed = shutil.copytree(finished.path / "student", tmp_path / "mixed")
+    shutil.rmtree(mixed / "context")
+    shutil.copytree(other.path / "student" / "context", mixed / "context")
+    assert Trial.of(tmp_path, pair.recipe(teacher={"weights": str(mixed)})).command("run") == 2
+    assert "lacks the tensors module.decoder.layers.self_attention.k_layernorm.weight" in capsys.readouterr().err
