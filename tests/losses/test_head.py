@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from nemo_distill.losses import SparseTargets, distillation_loss, head
+from nemo_distill.losses import SparseTargets, distillation_loss, head, products
 from nemo_distill.losses.teacher import teacher_targets
 from tests.losses.cases import check, labelled, layers, ours, with_targets, without_teacher
 from tests.losses.reference import DIVERGENCES
@@ -121,6 +121,14 @@ def test_nan_is_not_hidden(divergence, top_k, owner, device):
 def test_bf16_has_an_fp32_softmax(divergence, chunk_size, device, bf16_products):
     case = labelled(layers(dtype=torch.bfloat16)) | {"divergence": divergence, "chunk_size": chunk_size}
     check(case | {"lm_weight": 0.5, "temperature": 1.5}, device)
+
+
+@pytest.mark.parametrize(("bf16", "amx"), [(False, False), (True, False), (False, True)])
+def test_avx512_alone_does_not_multiply_bf16(bf16, amx, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bf16)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
+    assert products.cpu_multiplies.__wrapped__(torch.bfloat16) == (bf16 or amx)
 
 
 def test_bf16_chunks_are_summed_in_fp32(device, bf16_products):
