@@ -4,7 +4,7 @@ import os
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, StrictBool, field_validator, model_validator
 
 from nemo_distill.recipe.data import Data
 from nemo_distill.recipe.loss import Loss
@@ -127,7 +127,7 @@ class Slurm(Section):
     """Further mounts, as `path` or `source:target`."""
     setup: list[str] = []
     """Shell lines that run before `srun`, such as `module load cuda`."""
-    options: dict[str, bool | str | None] = {}
+    options: dict[str, StrictBool | str | None] = {}
     """Further `sbatch` options by long name, such as `{qos: high, exclusive: true}`; `false` removes one of ours."""
 
     @model_validator(mode="after")

@@ -78,11 +78,11 @@ def test_the_warning_suits_the_jobs_length(script, override, time, signal):
 
 
 def test_options_add_replace_and_remove(script):
-    given = "{gpus_per_node: false, gres: 'gpu:1', exclusive: true, --cpus-per-task: 4, qos: null, requeue: false}"
+    given = "{gpus_per_node: false, gres: 'gpu:1', exclusive: true, --cpus-per-task: 1, qos: null, requeue: false}"
     options = options_of(text := script("train.accelerator=gpu", f"slurm.options={given}"))
     assert (options["gres"], options["exclusive"]) == ("gpu:1", "")
     assert not {"gpus-per-node", "qos", "requeue"} & set(options)
-    assert "--cpus-per-task=4" in srun_of(text)
+    assert "--cpus-per-task=1" in srun_of(text)
     assert "scontrol requeue" not in text
 
 
