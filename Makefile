@@ -31,8 +31,8 @@ lint: install
 
 bench: .venv/peers
 	PYTHONPATH=.venv/peers $(BIN)/python scripts/bench/head.py
-	$(BIN)/python -m scripts.bench.step
-	$(BIN)/python -m scripts.bench.startup
+	$(BIN)/python scripts/bench/step.py
+	$(BIN)/python scripts/bench/startup.py
 
 lock:
 	$(BIN)/pip install --quiet --editable '.[dev]'

@@ -61,7 +61,7 @@ def figures(row: dict[str, Any]) -> tuple[str, ...]:
 
 
 def compare(name: str, data: dict[str, Any], folder: Path, with_caches: bool) -> list[str]:
-    lines = []
+    lines: list[str] = []
     for method, sections in methods(folder, with_caches).items():
         common = {
             "name": f"{name}-{method}",

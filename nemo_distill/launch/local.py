@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 from multiprocessing.connection import Connection
 
 from nemo_distill.errors import RunFailed
@@ -36,7 +37,7 @@ class LocalRanks:
             message = line.recv()
             if isinstance(message, Started):
                 self._process_ids[line] = message.process_id
-                line.send((self._call, self.lines[line], self._threads, dict(os.environ), os.getcwd()))
+                line.send((self._call, self.lines[line], self._threads, dict(os.environ), os.getcwd(), sys.path))
         except (EOFError, OSError):
             return Failed(self._death(self.lines.pop(line), self._process_ids.pop(line, None)), died=True)
         return message

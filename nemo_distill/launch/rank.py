@@ -70,12 +70,13 @@ def live(line: Connection, server: int) -> NoReturn:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         channel.listen_for_stop()
         line.send(Started(os.getpid()))
-        call, rank, threads, environment, folder = line.recv()
+        call, rank, threads, environment, folder, search_path = line.recv()
         log = f"{call.log_stem}-rank{rank}.log"
         channel.connect(line, log)
         try:
             _take_environment(call, rank, environment)
             os.chdir(folder)
+            sys.path += [entry for entry in search_path if entry and entry not in sys.path]
             with open(log, "a") as file:
                 for stream in (sys.stdout, sys.stderr):
                     os.dup2(file.fileno(), stream.fileno())

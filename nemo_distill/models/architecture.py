@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from nemo_distill.errors import BadInput, suggestion
 
-# `GPTConfig` fields that change the mathematics in ways that our layers or the export do not follow, and their defaults.
+# `GPTConfig` fields that change the mathematics in ways that our layers or the export do not follow, with defaults.
 UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("multi_latent_attention", "rotary_interleaved", "heterogeneous_block_specs"), False),
     **dict.fromkeys(("moe_router_enable_expert_bias", "moe_apply_probs_on_input", "qk_l2_norm"), False),

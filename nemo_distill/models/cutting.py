@@ -31,7 +31,7 @@ def _cut_inside(
     if heads and name.endswith("linear_proj.weight"):
         return tensor[:, _rows(heads, shape.head_size)]
     if neurons and re.search(r"linear_fc1\.(weight|bias)", name):
-        return tensor.unflatten(0, (-1, shape.ffn_hidden_size))[:, neurons].flatten(0, 1)
+        return torch.unflatten(tensor, 0, (-1, shape.ffn_hidden_size))[:, neurons].flatten(0, 1)
     if neurons and name.endswith("linear_fc2.weight"):
         return tensor[:, neurons]
     return tensor

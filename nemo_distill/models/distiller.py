@@ -36,7 +36,7 @@ class Outputs:
     student: Final
     teacher: Final | None
     pairs: list[tuple[Tensor, Tensor]]
-    """For each hidden-state term, the projected student's and the teacher's states at the stream's `sharded` targets."""
+    """For each hidden pair, the projected student's and the teacher's states at the stream's `sharded` targets."""
 
 
 def _projection(student: Any, teacher: Any, seed: int, number: int) -> nn.Module:

@@ -23,7 +23,7 @@ def export_student(
     tokenizer_folder: Path,
     to: Path,
 ) -> list[Path]:
-    """For a LoRA student, `start` has the frozen weights, and `base` names them if `transformers` can load them as they are."""
+    """For LoRA, `start` has the frozen weights, and `base` names them if `transformers` can load them as they are."""
     dtype = torch.bfloat16 if recipe.train.precision == "bf16" else torch.float32
     gpt, settings = whole_gpt(shape, dtype), recipe.student.lora
     if settings and start:

@@ -12,6 +12,7 @@ from nemo.collections import llm
 from nemo.collections.llm.gpt.model import llama, qwen3
 from torch import Tensor, nn
 
+from nemo_distill.launch.rank import open_store
 from nemo_distill.models.architecture import CONFIG_FIELDS, Architecture
 from nemo_distill.plan.layout import Layout
 from nemo_distill.portable.layers import block_spec
@@ -53,7 +54,7 @@ def gpt_config(shape: Architecture, dtype: torch.dtype, **settings: Any) -> Any:
 
 
 def _leave_empty(weight: Tensor) -> None:
-    """Weights are always loaded. Megatron must still think that it initialises them, or it does not mark the sharded."""
+    """Weights are always loaded. But Megatron marks them as sharded only while it initialises them."""
 
 
 def rank_config(
@@ -130,9 +131,9 @@ def build_gpt(config: Any, num_labels: int | None, vp_stage: int | None = None) 
 
 
 def whole_gpt(shape: Architecture, dtype: torch.dtype, initialise: bool = False) -> Any:
-    """All of a model in this one CPU process, for converting and exporting. Its memory is untouched until it is filled."""
+    """All of a model in this one CPU process, to convert or export. Its memory is untouched until filled."""
     if not torch.distributed.is_initialized():
-        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        torch.distributed.init_process_group("gloo", store=open_store(), rank=0, world_size=1)
         parallel_state.initialize_model_parallel()
     assert shape.vocab_size
     return build_gpt(rank_config(shape, dtype, Layout("cpu"), shape.vocab_size, initialise), shape.num_labels)

@@ -195,7 +195,8 @@ def hf_config(shape: Architecture, task: str = "language_model") -> dict[str, An
             if len(carried.get("id2label", ())) != shape.num_labels:
                 carried = {key: value for key, value in carried.items() if key.endswith("token_id")}
             return config | carried | ({"problem_type": _PROBLEM_TYPES.get(task, task)} if shape.num_labels else {})
+    fewest = min(misses, key=len)
     raise BadInput(
-        f"the student cannot be exported: no family of transformers has its shape with {listing(min(misses, key=len))}; "
+        f"the student cannot be exported: no family of transformers has its shape with {listing(fewest)}; "
         "change student.config, or set export.hf: false to get the NeMo checkpoint alone"
     )

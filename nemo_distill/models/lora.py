@@ -43,7 +43,7 @@ def add_adapters(gpt: Any, shape: Architecture, lora: Lora, seed: int) -> None:
 
 
 def _adapter(linear: Any, name: str, lora: Lora, generator: torch.Generator) -> Any:
-    """NeMo stores the adapter of a layer called `linear_fc1` as gate and up, so an ungated one goes without its name."""
+    """NeMo stores the adapter of a `linear_fc1` as gate and up, so an ungated one goes without its name."""
     input_is_parallel, inputs, outputs, no_sequence_exchange, _ = get_adapter_attributes_from_linear(linear)
     adapter = ParallelLinearAdapter(
         *(inputs, outputs, lora.rank, name),

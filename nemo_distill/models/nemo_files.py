@@ -42,7 +42,7 @@ def gpt_config_fields() -> list[str]:
 def _architecture(model: Any, key: str) -> Architecture:
     """From an unbuilt model, whose config is never constructed: that would fail on Transformer Engine's settings."""
     model_class, config = fiddle.get_callable(model), getattr(model, "config", None)
-    config_class = fiddle.get_callable(config) if isinstance(config, fiddle.Buildable) else type(config)
+    config_class: Any = fiddle.get_callable(config) if isinstance(config, fiddle.Buildable) else type(config)
     refusal = f"{key}: {model_class.__name__} would not come out exact, and is refused"
     plain_builders = (llm.GPTConfig.configure_model, llama.Llama31Config.configure_model)
     is_plain = model_class in {pair[1] for pair in CLASSES.values()} and issubclass(config_class, llm.GPTConfig)
@@ -50,10 +50,9 @@ def _architecture(model: Any, key: str) -> Architecture:
         raise BadInput(f"{refusal}; use one of {listing(CLASSES, 9)}")
     if getattr(model, "model_transform", None):
         raise BadInput(f"{key}: this checkpoint holds adapters; merge them into their base model first")
-    values = {}
+    values: dict[str, Any] = {}
     for field in dataclasses.fields(config_class):
-        has_factory = field.default_factory is not dataclasses.MISSING
-        values[field.name] = field.default_factory() if has_factory else field.default  # type: ignore[misc]
+        values[field.name] = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
     values |= config.__arguments__ if isinstance(config, fiddle.Buildable) else vars(config)
 
     def name_of(function: Any) -> str:

@@ -26,7 +26,7 @@ class Stream:
     per_target: dict[str, Tensor]  # [n, ...]
     target_numbers: Array  # [n], among the whole micro-batch's targets
     sharded: slice
-    """Which of the n targets lie in this rank's part of a sequence-parallel tensor; all, without sequence parallelism."""
+    """Which of the n targets lie in this rank's part of a sequence-parallel tensor; otherwise, all."""
     sharded_places: Tensor
     """Where they lie in it."""
     is_token: Tensor  # [t]: not padding

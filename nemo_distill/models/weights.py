@@ -57,9 +57,8 @@ def _require_match(checkpoint: Path, sharded: Sharded, key: str, vocab_size: int
 
     def fits(name: str) -> bool:
         shape, is_vocabulary = needed[name]
-        return (
-            stored[name][1:] == shape[1:] and stored[name][0] >= vocab_size if is_vocabulary else stored[name] == shape
-        )
+        found = stored[name]
+        return bool(found[1:] == shape[1:] and found[0] >= vocab_size if is_vocabulary else found == shape)
 
     # NeMo's own distillation leaves its projection in the student's checkpoint.
     extra = [

@@ -49,7 +49,7 @@ def _shape_with(weights: Weights, base: Architecture, section: Model, owner: str
     """The shape that a section gives to weights, which must still fit it."""
     stored = weights.shape
     if section.nemo_recipe:
-        kept = ("vocab_size", "share_embeddings_and_output_weights", "num_labels", "hf_settings")
+        kept = ("vocab_size", "seq_length", "share_embeddings_and_output_weights", "num_labels", "hf_settings")
         base = _named(section, owner, launcher).changed(**{name: getattr(stored, name) for name in kept})
     shape = _configured(base, section, owner, launcher)
     names = [name for name in (*TENSOR_SHAPING, "vocab_size") if getattr(shape, name) != getattr(stored, name)]
@@ -106,6 +106,8 @@ def _random_shape(recipe: Recipe, teacher: Member | None, vocab_size: int, launc
         base = Architecture(family="llama", ffn_hidden_size=4 * sizes["hidden_size"], **sizes)
     else:
         raise BadInput(f"student needs weights, a nemo_recipe, or a config with {listing(_SIZES)}")
+    if base.scale_factor:  # NeMo's seq_length is that of its training, and not what the rotation is stretched to.
+        base = base.changed(seq_length=max(base.seq_length, int(base.old_context_len * base.scale_factor)))
     if (base.vocab_size or 0) < vocab_size:
         base = base.changed(vocab_size=-(-vocab_size // 128) * 128)
     return _configured(
@@ -140,13 +142,15 @@ def _require_fit(owner: str, shape: Architecture, recipe: Recipe, tokenizer: Tok
         )
     if 0 < shape.learned_positions < recipe.data.seq_length:
         raise BadInput(
-            f"data.seq_length={recipe.data.seq_length} is more than the {owner}'s {shape.seq_length} positions; lower it"
+            f"data.seq_length={recipe.data.seq_length} is more than the {owner}'s {shape.seq_length} positions; "
+            "lower it"
         )
     for number, pair in enumerate(recipe.loss.hidden):
         name = getattr(pair, owner)
         if (layer_of(name) or 0) >= shape.num_layers:
             raise BadInput(
-                f"loss.hidden.{number}.{owner}: {name} does not exist; the {owner}'s layers are 0 to {shape.num_layers - 1}"
+                f"loss.hidden.{number}.{owner}: {name} does not exist; "
+                f"the {owner}'s layers are 0 to {shape.num_layers - 1}"
             )
         if shape.num_moe_experts and name.endswith("linear_fc2"):
             raise BadInput(f"loss.hidden.{number}.{owner}: a layer with experts has no linear_fc2; name its mlp")

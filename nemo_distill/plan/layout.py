@@ -152,6 +152,9 @@ def _model_problems(layout: Layout, owner: str, shape: Architecture) -> Iterator
         yield f"the {owner}'s {shape.num_layers} layers cannot fill {layout.stages} pipeline stages"
     if experts := shape.num_moe_experts:
         if experts % layout.expert:
-            yield f"parallel.expert={layout.expert} does not divide the {owner}'s {experts} experts; use one of {_divisors(experts)}"
+            yield (
+                f"parallel.expert={layout.expert} does not divide the {owner}'s {experts} experts; "
+                f"use one of {_divisors(experts)}"
+            )
         if layout.tensor > 1 and not layout.sequence:
             yield f"the {owner}'s experts need parallel.sequence: true under tensor parallelism"

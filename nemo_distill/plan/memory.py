@@ -1,4 +1,4 @@
-"""How much memory the fullest rank needs, by part. docs/cluster.md says how close this comes."""
+"""How much memory the fullest rank needs, by part. docs/check.md says how close this comes."""
 
 import dataclasses
 
@@ -6,7 +6,7 @@ from nemo_distill.models.architecture import Architecture
 from nemo_distill.plan.layout import Layout
 from nemo_distill.recipe import Recipe
 
-_CHUNK_LOGITS = {"cpu": 1 << 25, "gpu": 1 << 28}  # as in the fused head
+_CHUNK_BYTES = {"cpu": 64 << 20, "gpu": 512 << 20}  # of one model's logits, as in the fused head
 
 
 def adapter_parameters(shape: Architecture, rank: int) -> int:
@@ -62,7 +62,7 @@ def _on_stage(recipe: Recipe, student: _Stage, teacher: _Stage | None, size: int
     parts["teacher"] = teacher.parameters * size if teacher else parts.get("teacher", 0)
     passing = tokens * size * max(model.layer_activations() for model in (student, teacher) if model)
     width = (shape.vocab_size or 0) / layout.tensor * (student.is_last and not shape.num_labels)
-    head = min(tokens * width, _CHUNK_LOGITS[layout.accelerator]) * size * (1 + bool(teacher))
+    head = min(tokens * width * size, _CHUNK_BYTES[layout.accelerator]) * (1 + bool(teacher))
     if not trains:
         return parts | {"activations": passing, "head": 3 * head}
     lora = recipe.student.lora

@@ -29,7 +29,8 @@ def run_size(plan: Plan) -> int:
 
 def cache_size(plan: Plan) -> int | None:
     cache = plan.cache(read_weights=False)
-    return cache and plan.survey.target_tokens and plan.survey.target_tokens * 4 * cache.settings["k"]
+    targets = plan.survey.target_tokens
+    return targets * 4 * int(cache.settings["k"]) if cache and targets else None
 
 
 def require_disk(plan: Plan) -> None:

@@ -28,7 +28,7 @@ def _without_teacher(recipe: Recipe, columns: Columns) -> str:
         )
     if given < columns["tokens"]:
         raise BadInput(
-            f"{columns['tokens'] - given} rows have no logprobs_indices, and there is no teacher; give them to every row"
+            f"{columns['tokens'] - given} rows have no logprobs_indices, and there is no teacher; give them to all"
         )
     if logits.temperature != 1 or logits.divergence != "forward_kl":
         raise BadInput("log-probabilities in rows give forward_kl at temperature 1 alone; remove that from loss.logits")

@@ -46,7 +46,8 @@ def _nothing(*_: Any, **__: Any) -> None:
 
 
 def _redirect_torch() -> None:
-    to, type_of = torch.Tensor.to, torch.Tensor.type
+    to: Callable[..., torch.Tensor] = torch.Tensor.to
+    type_of = torch.Tensor.type
 
     def to_cpu(tensor: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
         return to(tensor, *(("cpu", *arguments[1:]) if arguments and _is_cuda(arguments[0]) else arguments), **options)

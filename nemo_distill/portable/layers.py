@@ -68,7 +68,7 @@ class StreamAttention(SelfAttention):
 
     def forward(self, hidden: Tensor, *, rotary_pos_emb: Tensor | None, packed_seq_params: Documents, **_: Any) -> Any:
         heads = [tensor.squeeze(1) for tensor in self.get_query_key_value_tensors(hidden)]
-        arguments = (*heads, rotary_pos_emb, packed_seq_params)
+        arguments: tuple[Any, ...] = (*heads, rotary_pos_emb, packed_seq_params)
         attended = (
             recomputed(self._attend, *arguments) if self.recompute and self.training else self._attend(*arguments)
         )
@@ -108,7 +108,7 @@ def block_spec(config: Any, vp_stage: int | None = None) -> TransformerBlockSubm
         else:
             parts.pre_mlp_layernorm, parts.mlp.submodules.linear_fc1 = IdentityOp, NormLinear
     spec.module, spec.submodules.self_attention.module = Layer, StreamAttention
-    # Transformer Engine's packed attention needs bf16, and splits each document for context parallelism, not the stream.
+    # Transformer Engine's packed attention needs bf16, and under context parallelism splits each document apart.
     if not (has_transformer_engine() and config.bf16 and config.context_parallel_size == 1):
         spec.submodules.self_attention.submodules.core_attention = DocumentAttention
     return TransformerBlockSubmodules(layer_specs=[spec] * get_num_layers_to_build(config, vp_stage), layer_norm=norm)

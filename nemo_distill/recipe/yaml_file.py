@@ -26,7 +26,7 @@ _SCALARS = {
 
 
 class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+    yaml_implicit_resolvers: dict[Any, Any] = {}
     depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:

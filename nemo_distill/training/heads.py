@@ -155,7 +155,7 @@ class ValidationFigures:
     def _classifier(self, stream: Stream, outputs: Outputs) -> None:
         task, channels = self._job.recipe.task, stream.per_target["channels"]
         student = _class_outputs(outputs.student)
-        teacher = outputs.teacher and _class_outputs(outputs.teacher)
+        teacher = _class_outputs(outputs.teacher) if outputs.teacher else None
         targets = _class_targets(stream, student)
         labelled, targets = ~targets[:, 0].isnan(), targets.nan_to_num()
         for prefix, values in (("", student), ("teacher_", teacher)):

@@ -50,7 +50,7 @@ class _Sums:
             gpt.decoder.final_layernorm.register_forward_pre_hook(functools.partial(self._norm, -1, gpt.config))
 
     def _note_padding(self, _module: Any, _arguments: Any, options: dict[str, Any]) -> None:
-        self._is_token = options["stream"].is_token
+        self._is_token: Tensor = options["stream"].is_token
 
     def _residual(self, states: Tensor) -> Tensor:
         """The real tokens of a [t, 1, h] tensor that this rank answers for."""

@@ -25,7 +25,8 @@ def _fill(plan: Plan, cache: TeacherCache, shop: Workshop, until: float) -> None
     size = sum(file.stat().st_size for file in cache.path.glob("*.safetensors"))
     targets = sum(getattr(plan.corpus, split).statistics["target_tokens"] for split in SPLITS)
     shop.display.say(
-        f"The cache in {cache.path} is whole: {targets:,} target tokens in {in_units(size)}, {size / targets:.1f} bytes each"
+        f"The cache in {cache.path} is whole: {targets:,} target tokens in {in_units(size)}, "
+        f"{size / targets:.1f} bytes each"
     )
 
 

@@ -49,7 +49,8 @@ def _facts(plan: Plan, fit: Fit) -> Iterator[tuple[str, object]]:
         each = train.global_batch_size // (train.micro_batch_size * plan.layout.data)
         yield (
             "Batch",
-            f"{train.global_batch_size} × {recipe.data.seq_length} tokens; a rank takes {each} × {train.micro_batch_size} sequences",
+            f"{train.global_batch_size} × {recipe.data.seq_length} tokens; "
+            f"a rank takes {each} × {train.micro_batch_size} sequences",
         )
         tokens = plan.steps and plan.steps * train.global_batch_size * recipe.data.seq_length
         yield (

@@ -92,7 +92,7 @@ def _job(recipe: Recipe, cast: Cast, student: Path, shop: Workshop) -> Job:
         shop.display.say("The rows' `context` is not shown to the teacher: that needs teacher.cache.")
     models = {"student": shape} | ({"teacher": teacher.shape} if teacher else {})
     layout = place(Demands(models, recipe, trains=False), shop.launcher.task)
-    live = teacher and starting.loaded(teacher, shop)
+    live = starting.loaded(teacher, shop) if teacher else None
     job = Job(
         recipe,
         layout,
@@ -123,7 +123,7 @@ def _evaluate(folder: RunFolder, recipe: Recipe, prompts: Prompts, shop: Worksho
         figures, written = shop.on_ranks("training.validation:evaluate", job, asked, prompts.new_tokens, ends)
     texts = {owner: tokenizer.pretrained.batch_decode(rows) for owner, rows in ({"prompt": asked} | written).items()}
     samples = [{owner: column[number] for owner, column in texts.items()} for number in range(len(asked))]
-    return {"step": step} | figures | {"continuations": samples}
+    return {"step": step, **figures, "continuations": samples}
 
 
 def _print(result: dict[str, Any]) -> None:

@@ -21,7 +21,8 @@ def export_step(folder: RunFolder, step: int, to: Path, shop: Workshop) -> None:
         assert student.weights
         if student.weights.fingerprint() != folder.record().inputs["student.weights"]:
             raise BadInput(
-                f"{student.weights.key}: {student.weights.location} has changed since the adapters were trained; restore it"
+                f"{student.weights.key}: {student.weights.location} has changed "
+                "since the adapters were trained; restore it"
             )
         start = starting.student_start(recipe, cast, kept, shop)
         if not student.weights.is_nemo and student.shape == student.weights.shape:

@@ -40,13 +40,13 @@ def run(recipe: Recipe) -> Path:
 
 
 def inputs_of(plan: Plan, read_weights: bool = True) -> dict[str, str]:
-    inputs, recipe = {}, plan.recipe
+    inputs: dict[str, str] = {}
     if corpus := plan.survey.corpus:
         inputs |= {"data.train": corpus.train.key, "data.validation": corpus.validation.key}
     # These weights are loaded again at each start. The others live on in a checkpoint or a cache.
     again = {
         "teacher.weights": plan.targets_from == "teacher" and plan.cast.teacher,
-        "student.weights": recipe.student.lora and plan.cast.student,
+        "student.weights": plan.recipe.student.lora and plan.cast.student,
     }
     return inputs | {
         key: member.weights.fingerprint() for key, member in again.items() if member and member.weights and read_weights
@@ -60,15 +60,14 @@ def _complete(plan: Plan, folder: RunFolder, shop: Workshop, until: float) -> No
     exported = folder.record().exported_step if has_progress(folder) else None
     done = max(folder.checkpoint_steps(), default=0)
     if exported == plan.steps:
-        shop.display.say(
-            f"The run in {folder.path} is finished. To go on, raise train.{'epochs' if plan.recipe.train.epochs else 'steps'}."
-        )
+        length = "train.epochs" if plan.recipe.train.epochs else "train.steps"
+        shop.display.say(f"The run in {folder.path} is finished. To go on, raise {length}.")
         return
     if exported and not done:
         raise BadInput(
             f"{folder.path} has no checkpoint to go on from; start a new run with student.weights: {folder.path}"
         )
-    record = Record(cast.student.shape, cast.teacher and cast.teacher.shape, plan.steps, inputs, exported)
+    record = Record(cast.student.shape, cast.teacher.shape if cast.teacher else None, plan.steps, inputs, exported)
     if done < plan.steps:
         shop.require_room(plan)
         _train(plan, folder, shop, record, done, until)
@@ -96,9 +95,8 @@ def _train(plan: Plan, folder: RunFolder, shop: Workshop, record: Record, done: 
             starting.write_kept(pruning, kept)
     student = Loaded(cast.student.shape, start, cast.student.weights.key if cast.student.weights else "student")
     job = Job(recipe, plan.layout, plan.corpus, cast.tokenizer.size, student, teacher, cache, True, plan.targets_from)
-    shop.display.say(
-        f"{'Resuming after step ' + str(done) if done else 'Starting'}: {record.steps} steps in {recipe.train.precision}; logs are in {folder.logs}"
-    )
+    resumed = f", resuming after step {done}" if done else ""
+    shop.display.say(f"Training {record.steps} steps in {recipe.train.precision}{resumed}; logs are in {folder.logs}")
     with Trackers(recipe, folder, done) as trackers, shop.display.training(done, record.steps):
 
         def listener(event: object) -> None:

@@ -1,6 +1,6 @@
 """`check`'s estimate of a rank's memory beside the peak that a short run measures.
 
-python -m scripts.bench.memory
+python scripts/bench/memory.py
 """
 
 import contextlib

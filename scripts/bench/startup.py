@@ -1,6 +1,6 @@
 """How long `run` takes to reach step 1 of a prepared tiny recipe, beside importing NeMo's LLM collection alone.
 
-python -m scripts.bench.startup
+python scripts/bench/startup.py
 """
 
 import subprocess

@@ -1,6 +1,6 @@
 """A whole training step, side by side: ours, NeMo's `llm.distill`, a plain `transformers` loop, and cached targets.
 
-    python -m scripts.bench.step [--length 1024] [--batch 2] [--steps 4]
+    python scripts/bench/step.py [--length 1024] [--batch 2] [--steps 4]
 
 The teacher is SmolLM2-360M and the student SmolLM2-135M. Give folders as --teacher and --student where there is no hub.
 """
@@ -79,11 +79,11 @@ def main() -> None:
         precision = precision_for(live, accelerator)
 
         def peer(function: str, *arguments: object) -> Any:
-            return launcher.on_ranks(f"scripts.bench.peers:{function}", arguments, accelerator, 1, 1, print)
+            return launcher.on_ranks(f"peers:{function}", arguments, accelerator, 1, 1, print)
 
         def nemo() -> Any:
             for source, name in ((student, "student"), (teacher, "teacher")):
-                launcher.alone("scripts.bench.peers:as_nemo", source, work / name, precision)
+                launcher.alone("peers:as_nemo", source, work / name, precision)
             return peer("nemo_distill", work / "student", work / "teacher", rows, given.batch, precision, None, True)
 
         contenders = {
@@ -94,18 +94,14 @@ def main() -> None:
             "top_k": lambda: ours(cached("top_k")),
             "sample": lambda: ours(cached("sample")),
         }
-        print(
-            f"{accelerator}, {precision}, {given.batch} × {given.length} tokens a step; the median of steps 2 to {given.steps}"
-        )
+        print(f"{accelerator}, {precision}, {given.batch} × {given.length} tokens; the median of steps 2 and later")
         print(f"{'':<14}{'seconds':>9}{'tokens/s':>10}{'peak MiB':>10}")
         seconds = {}
         for name in given.only or contenders:
             found = contenders[name]()
             step = seconds[name] = statistics.median(found["seconds"][1:])
-            print(
-                f"{name:<14}{step:>9.2f}{given.batch * given.length / step:>10.0f}{found['peak_memory'] / 2**20:>10.0f}",
-                flush=True,
-            )
+            speed, peak = given.batch * given.length / step, found["peak_memory"] / 2**20
+            print(f"{name:<14}{step:>9.2f}{speed:>10.0f}{peak:>10.0f}", flush=True)
     for slower, faster in (
         ("llm.distill", "live"),
         ("transformers", "live"),

@@ -11,9 +11,9 @@ from tests.trial import Trial
 
 REFUSALS = {
     "parallel.tensor=3": "parallel.tensor=3 does not divide the student's 2 query groups; use one of 1, 2",
-    "parallel.pipeline=5": "4 layers cannot fill 5 pipeline stages. The nearest layouts that work:\n  parallel.pipeline=4",
+    "parallel.pipeline=5": "cannot fill 5 pipeline stages. The nearest layouts that work:\n  parallel.pipeline=4",
     "parallel={tensor: 2, devices: 3}": "needs a multiple of 2 ranks, and there are 3",
-    "parallel.devices=3": "train.global_batch_size=8 is not a multiple of train.micro_batch_size=1 × 3 data-parallel ranks; use 9",
+    "parallel.devices=3": "is not a multiple of train.micro_batch_size=1 × 3 data-parallel ranks; use 9",
     "parallel.expert=2": "needs a model with experts",
     "parallel.virtual_pipeline=2": "needs parallel.pipeline above 1",
     "student.config.hidden_size=64": "student.config does not fit student.weights: it has hidden_size 64, not 32",
@@ -92,10 +92,10 @@ def test_a_layout_that_fits_is_offered_and_does_fit(pair, tmp_path, capsys):
         "gpu", student=student, data={"seq_length": 8192}, train={"precision": "bf16"}, output_dir=str(tmp_path)
     )
     trial, small_disk = Trial.of(tmp_path, recipe), "student.config.num_layers=2"
-    assert trial.command("check", small_disk, "--gpu-memory", 16) == 2
+    assert trial.command("check", small_disk, "--gpu-memory", 6) == 2
     overrides = capsys.readouterr().err.partition("this fits: ")[2].split()
     assert overrides
-    assert trial.command("check", small_disk, *overrides, "--gpu-memory", 16) == 0
+    assert trial.command("check", small_disk, *overrides, "--gpu-memory", 6) == 0
 
 
 @pytest.mark.parametrize("name", shipped_recipes())

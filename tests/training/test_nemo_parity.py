@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from pathlib import Path
 
 import pytest
 import yaml
@@ -22,7 +23,8 @@ PAIRS = [["decoder.layers.0", "decoder.layers.1"], ["decoder.final_layernorm", "
     ],
     ids=["logits", "all-terms", "hidden"],
 )
-def test_loss_and_gradient_norm(pair, tmp_path, kd_config):
+def test_loss_and_gradient_norm(pair, tmp_path, monkeypatch, kd_config):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts" / "bench")
     draw, launcher = random.Random(0), Launcher(tmp_path / "logs")
     rows = [[draw.randrange(3, tiny.VOCABULARY) for _ in range(17)] for _ in range(4)]
     models = {
@@ -31,9 +33,9 @@ def test_loss_and_gradient_norm(pair, tmp_path, kd_config):
     }
     (file := tmp_path / "kd.yaml").write_text(yaml.safe_dump(kd_config))
     for owner, folder in models.items():
-        launcher.alone("scripts.bench.peers:as_nemo", folder, tmp_path / f"nemo-{owner}", "fp32")
+        launcher.alone("peers:as_nemo", folder, tmp_path / f"nemo-{owner}", "fp32")
     theirs = launcher.alone(
-        "scripts.bench.peers:nemo_distill",
+        "peers:nemo_distill",
         tmp_path / "nemo-student",
         tmp_path / "nemo-teacher",
         rows,
