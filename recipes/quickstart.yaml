@@ -13,9 +13,9 @@ optim:
   lr: 3.0e-4
   warmup_steps: 3
 train:
-  steps: 40
+  steps: 32
   global_batch_size: 2
   micro_batch_size: 2
-  eval_every: 10
-  save_every: 20
+  eval_every: 16
+  save_every: 16
   keep_checkpoints: 1

@@ -14,6 +14,7 @@ def import_stack(cpu: bool) -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # no pool of compilers to outlive a killed rank
     if cpu:  # Megatron takes these for its optimizer wherever they are installed, and they need a GPU.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large tensors get huge pages, and far fewer faults.
         sys.modules.update(dict.fromkeys(("transformer_engine", "apex", "fused_weight_gradient_mlp_cuda")))  # type: ignore[arg-type]
     import numpy
     import torch.utils.cpp_extension as extensions

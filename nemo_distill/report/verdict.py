@@ -103,7 +103,7 @@ def _gap_closed(before: Row, after: Row) -> list[Figure]:
         if goal is None or key not in before or key not in after:
             continue
         gap = before[key] - goal
-        if 1e-6 < gap < math.inf and math.isfinite(after[key]):  # A smaller gap is rounding error.
+        if 1e-6 + goal / 100 < gap < math.inf and math.isfinite(after[key]):  # A share of less would be noise.
             return [Figure(f"Gap closed in {name}", "", percent((before[key] - after[key]) / gap), "")]
     return []
 

@@ -16,12 +16,12 @@ from nemo_distill.workflows.check import checked_plan
 RECIPE = """
 teacher: {weights: hf://HuggingFaceTB/SmolLM2-135M}
 student: {prune: {drop_layers: [10, 11, 12, 13, 14, 15, 16, 17, 18, 19]}}
-data: {train: "builtin://pydoc", seq_length: 1024, validation_tokens: 64}
-train: {steps: 2, global_batch_size: 2, precision: bf16, eval_every: 2, save_every: 2}
+data: {train: "builtin://pydoc", seq_length: 512, validation_tokens: 64}
+train: {steps: 2, global_batch_size: 2, precision: fp32, eval_every: 2, save_every: 2}
 """
 CASES = (
     "parallel.devices=1",
-    "parallel.devices=1 train.precision=fp32",
+    "parallel.devices=1 train.precision=bf16 data.seq_length=64",
     "parallel.devices=1 train.micro_batch_size=2 train.recompute=full",
     "parallel.devices=1 student.lora.rank=16",
     "parallel.devices=2",

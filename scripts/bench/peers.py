@@ -62,14 +62,14 @@ def _our_layers(config: Any, **_: Any) -> Any:
 class _Rows(pl.LightningDataModule):
     def __init__(self, rows: list[list[int]], batch_size: int) -> None:
         super().__init__()
-        self._rows, self._length = torch.tensor(rows), len(rows[0]) - 1
-        self.data_sampler = nl.MegatronDataSampler(self._length, micro_batch_size=1, global_batch_size=batch_size)
+        self._rows, self.seq_length = torch.tensor(rows), len(rows[0]) - 1
+        self.data_sampler = nl.MegatronDataSampler(self.seq_length, micro_batch_size=1, global_batch_size=batch_size)
 
     def train_dataloader(self) -> Any:
-        mask = torch.ones(1, self._length, self._length, dtype=torch.bool).triu(1)
+        mask = torch.ones(1, self.seq_length, self.seq_length, dtype=torch.bool).triu(1)
         same = {
-            "position_ids": torch.arange(self._length),
-            "loss_mask": torch.ones(self._length),
+            "position_ids": torch.arange(self.seq_length),
+            "loss_mask": torch.ones(self.seq_length),
             "attention_mask": mask,
         }
         items: Any = [{"tokens": row[:-1], "labels": row[1:]} | same for row in self._rows]
@@ -114,6 +114,9 @@ def nemo_distill(
 
     if not has_transformer_engine():
         base.local_layer_spec = layers
+    # In fp32 Megatron's cross-entropy overwrites the logits, which the distillation loss has yet to read.
+    cross_entropy = tensor_parallel.vocab_parallel_cross_entropy
+    tensor_parallel.vocab_parallel_cross_entropy = lambda logits, labels: cross_entropy(logits.clone(), labels)
     strategy = _Strategy(
         process_group_backend="nccl" if on_gpu else "gloo",
         ckpt_parallel_load=False,

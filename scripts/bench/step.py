@@ -1,6 +1,6 @@
 """A whole training step, side by side: ours, NeMo's `llm.distill`, a plain `transformers` loop, and cached targets.
 
-    python scripts/bench/step.py [--length 1024] [--batch 2] [--steps 4]
+    python scripts/bench/step.py [--length 1024] [--batch 1] [--steps 4]
 
 The teacher is SmolLM2-360M and the student SmolLM2-135M. Give folders as --teacher and --student where there is no hub.
 """
@@ -39,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--teacher", default="hf://HuggingFaceTB/SmolLM2-360M")
     parser.add_argument("--student", default="hf://HuggingFaceTB/SmolLM2-135M")
-    for name, default in (("length", 1024), ("batch", 2), ("steps", 4)):
+    for name, default in (("length", 1024), ("batch", 1), ("steps", 4)):
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--only", nargs="*", help="Names of the rows to measure.")
     given = parser.parse_args()
