@@ -117,6 +117,9 @@ class Strategy(nl.MegatronStrategy):
             if model and model.checkpoint:
                 load_weights(chunks, model.checkpoint, model.key, job.vocab_size, self.read)
 
+    def teardown(self) -> None:
+        """Lightning would copy both models and the optimizer to main memory, in a process that is about to end."""
+
     @property
     def chunks(self) -> list[Distiller]:
         return [

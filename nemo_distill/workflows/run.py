@@ -33,6 +33,7 @@ def run(recipe: Recipe) -> Path:
             plan = shop.plan(recipe)
             with folder.lock():
                 _complete(plan, folder, shop, until)
+                write_report([folder], folder.path / "report.html")
         print_outcome(folder)
 
     lead(work, folder.logs)
@@ -72,7 +73,6 @@ def _complete(plan: Plan, folder: RunFolder, shop: Workshop, until: float) -> No
         shop.require_room(plan)
         _train(plan, folder, shop, record, done, until)
     export_step(folder, plan.steps, folder.path, shop)
-    write_report([folder], folder.path / "report.html")
     folder.write_record(dataclasses.replace(record, exported_step=plan.steps))
 
 

@@ -37,5 +37,5 @@ def test_a_full_disk_is_named_and_the_same_command_goes_on(pair, two_ranks, smal
 
     filler.unlink()
     assert trial.command(*command) == 0
-    assert "Resuming after step" in capsys.readouterr().out
+    assert "resuming after step" in capsys.readouterr().out
     assert_identical(trial, two_ranks)

@@ -63,7 +63,7 @@ def test_a_signalled_job_on_two_nodes_requeues_and_equals_local_runs(
     assert (slurm.show(job, "numnodes"), slurm.show(job, "restartcnt")) == ("2", "1")
     assert (slurm.show(job, "name"), slurm.show(job, "comment")) == (f"{AWKWARD} exit 9", AWKWARD + "\\")
     assert log.count("set  up") == 2
-    assert log.count(f"Stopped after step {stopped_at} ") == log.count(f"Resuming after step {stopped_at}:") == 1
+    assert log.count(f"Stopped after step {stopped_at} ") == log.count(f"resuming after step {stopped_at};") == 1
     assert not list(tmp_path.rglob("made"))
     assert_identical(trial, two_ranks)
     assert_equal_but_for_rounding(trial, one_process)
