@@ -68,7 +68,7 @@ def compare(name: str, data: dict[str, Any], folder: Path, with_caches: bool) ->
             "output_dir": str(folder / f"{name}-{method}"),
             "teacher": {"weights": TEACHER},
             "student": {"prune": {"num_layers": 20, "calibration_rows": 8}},
-            "data": data | {"seq_length": 512, "validation_tokens": 4096},
+            "data": data | {"seq_length": 256, "validation_tokens": 4096},
             "optim": {"lr": 3e-4},
             "train": {"epochs": 1, "global_batch_size": 1, "eval_every": 1000, "save_every": 1000},
             "parallel": {"devices": 1},
@@ -102,7 +102,7 @@ def main() -> None:
     parser.add_argument("--wikitext", nargs=2, type=Path, required=True)
     parser.add_argument("--gsm8k", type=Path, required=True)
     parser.add_argument("--to", type=Path, required=True)
-    parser.add_argument("--characters", type=int, default=64_000, help="How much of each training file is used.")
+    parser.add_argument("--characters", type=int, default=48_000, help="How much of each training file is used.")
     given = parser.parse_args()
     (folder := given.to.absolute()).mkdir(parents=True, exist_ok=True)
     wikitext = {
