@@ -7,6 +7,8 @@ from nemo_distill.plan.layout import Layout
 from nemo_distill.recipe import Recipe
 
 _CHUNK_BYTES = {"cpu": 64 << 20, "gpu": 512 << 20}  # of one model's logits, as in the fused head
+_COMPILED_FROM = 1 << 22  # weights in the output layer, likewise
+_CPU_RUNTIME = 400 << 20  # measured: torch's compiler, and what the allocator keeps of freed tensors
 
 
 def adapter_parameters(shape: Architecture, rank: int) -> int:
@@ -74,6 +76,7 @@ def _on_stage(recipe: Recipe, student: _Stage, teacher: _Stage | None, size: int
         else layout.pipeline - student.number
     )
     kept = min(ahead, micro_batches) * student.layers * tokens * size * student.layer_activations(train.recompute)
+    kept *= 1.5 if lora else 1
     return parts | {
         "gradients": trained * 4,
         "optimizer": trained * (8 if size == 4 else 12) / (layout.data * layout.context),
@@ -92,4 +95,7 @@ def memory_by_part(
         by_stage.append(
             _on_stage(recipe, first, others[0] if others else None, 2 if precision == "bf16" else 4, trains)
         )
-    return {name: round(size) for name, size in max(by_stage, key=lambda parts: sum(parts.values())).items() if size}
+    fullest = max(by_stage, key=lambda parts: sum(parts.values()))
+    if layout.accelerator == "cpu" and models[0].embedding_parameters >= _COMPILED_FROM:
+        fullest["compiler, slack"] = _CPU_RUNTIME
+    return {name: round(size) for name, size in fullest.items() if size}
