@@ -13,4 +13,4 @@ data:
 loss:
   average: context # Each document weighs the same, however many questions it has.
 optim: {lr: 1.0e-4, weight_decay: 0}
-train: {epochs: 3, global_batch_size: 2, micro_batch_size: 2, keep_checkpoints: 1}
+train: {epochs: 1, global_batch_size: 1, eval_every: 100, save_every: 100}
