@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/nemo-distill run recipes/quickstart.yaml
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest
 
 lint: install
 	$(BIN)/ruff check .
