@@ -59,7 +59,8 @@ class _Sums:
         return states[self._is_token & (self._tensor_rank == 0), 0].float()
 
     def _own(self, name: str, layer: int) -> Tensor:
-        return self.tables[name][layer].chunk(self._layout.tensor)[self._tensor_rank]
+        part: Tensor = self.tables[name][layer].chunk(self._layout.tensor)[self._tensor_rank]
+        return part
 
     def _turn(self, layer: int, _module: Any, _arguments: Any, options: dict[str, Any], output: Any) -> None:
         self.tables["layers"][layer] += (
