@@ -42,7 +42,6 @@ def continuations(
     owners = ["student", "teacher"][: 1 + bool(rank.job.teacher)]
     new: dict[str, list[list[int]]] = {owner: [[] for _ in prompts] for owner in owners}
     for count in range(length):
-        channel.report(Progress("Writing continuations", count, length))
         going = {
             (row, number): (*prompts[number], *tokens)
             for row, owner in enumerate(owners)
@@ -51,6 +50,7 @@ def continuations(
         }
         if not going:
             break
+        channel.report(Progress("Writing continuations", count, length))
         texts = list(dict.fromkeys(going.values()))
         chosen = _next_tokens(rank, batcher, [list(text) for text in texts])
         for (row, number), text in going.items():
