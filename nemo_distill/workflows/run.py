@@ -96,7 +96,7 @@ def _train(plan: Plan, folder: RunFolder, shop: Workshop, record: Record, done: 
     student = Loaded(cast.student.shape, start, cast.student.weights.key if cast.student.weights else "student")
     job = Job(recipe, plan.layout, plan.corpus, cast.tokenizer.size, student, teacher, cache, True, plan.targets_from)
     resumed = f", resuming after step {done}" if done else ""
-    shop.display.say(f"Training {record.steps} steps in {recipe.train.precision}{resumed}; logs are in {folder.logs}")
+    shop.display.say(f"Training to step {record.steps} in {recipe.train.precision}{resumed}; logs are in {folder.logs}")
     with Trackers(recipe, folder, done) as trackers, shop.display.training(done, record.steps):
 
         def listener(event: object) -> None:
