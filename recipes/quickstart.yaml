@@ -13,9 +13,9 @@ optim:
   lr: 3.0e-4
   warmup_steps: 3
 train:
-  steps: 32
+  steps: 24
   global_batch_size: 2
   micro_batch_size: 2
-  eval_every: 16
-  save_every: 16
+  eval_every: 24
+  save_every: 12
   keep_checkpoints: 1
