@@ -95,7 +95,9 @@ class Fit:
                     return f"this fits: {(found[0].overrides_from(layout) + settings).strip()}"
         return "use a larger machine, teacher.cache, student.lora or a shorter data.seq_length"
 
-    @property
-    def is_hopeless(self) -> bool:
-        """Beyond what an error of the estimate could explain."""
-        return self.is_known and sum(self.plan.memory().values()) > 1.35 * self.capacity(self.plan.layout)
+    def tolerable_problem(self) -> str | None:
+        """A shortfall to warn of. One beyond what an error of the estimate could explain is refused."""
+        problem = self.problem()
+        if problem and self.is_known and sum(self.plan.memory().values()) > 1.35 * self.capacity(self.plan.layout):
+            raise BadInput(problem)
+        return problem

@@ -34,8 +34,9 @@ def print_results(folder: Path) -> None:
 
 
 def print_outcome(folder: RunFolder) -> None:
-    figures = verdict(folder.record(), folder.metrics.rows("validation"))
+    record = folder.record()
+    figures = verdict(record, folder.metrics.rows("validation"))
     print_table(("", "Before", "After", "Teacher"), ((f.label, f.before, f.after, f.teacher) for f in figures))
-    if peak := folder.record().peak_memory:
+    if peak := record.peak_memory:
         print_facts([("Peak memory a rank", in_units(peak))])
     print_results(folder.path)

@@ -9,6 +9,7 @@ from nemo_distill.models.architecture import Architecture
 from nemo_distill.plan.plan import Plan, make_plan
 from nemo_distill.plan.room import Fit, cache_size, require_disk, run_size
 from nemo_distill.recipe import Recipe
+from nemo_distill.recipe.schema import Slurm
 from nemo_distill.report.tables import print_facts, print_table
 from nemo_distill.report.terminal import console
 from nemo_distill.runs.continuation import require_continuable
@@ -86,9 +87,7 @@ def _sources(plan: Plan) -> Iterator[tuple[str, ...]]:
 
 
 def check(recipe: Recipe, command: str, gpu_gibibytes: float | None) -> None:
-    for_cluster = recipe.parallel.nodes > 1 or bool(
-        recipe.slurm.model_fields_set and recipe.slurm != type(recipe.slurm)()
-    )
+    for_cluster = recipe.parallel.nodes > 1 or recipe.slurm != Slurm()
     elsewhere = for_cluster or recipe.train.accelerator == "gpu" or bool(gpu_gibibytes)
     plan = checked_plan(recipe, command, elsewhere, cache_may_be_missing=True)
     fit = Fit(plan, gpu_gibibytes and gpu_gibibytes * 2**30)

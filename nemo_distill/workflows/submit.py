@@ -30,9 +30,7 @@ def for_cluster(recipe: Recipe, command: str = "run", cache_may_be_missing: bool
     """The recipe, checked, with its nodes and devices fixed. What is `auto` is left to the compute node."""
     plan = checked_plan(recipe, command, elsewhere=True, cache_may_be_missing=cache_may_be_missing)
     fit, layout = Fit(plan), plan.layout
-    if problem := fit.problem():
-        if fit.is_hopeless:
-            raise BadInput(problem)
+    if problem := fit.tolerable_problem():
         assumed = "" if fit.is_known else " on GPUs of 80 GiB"
         print(f"warning: memory may not suffice{assumed}: {problem}", file=sys.stderr)
     if layout.accelerator == "gpu" and not recipe.parallel.devices:

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 from nemo_distill.data.corpus import prepare_corpus
-from nemo_distill.data.survey import survey_of
-from nemo_distill.errors import BadInput
+from nemo_distill.data.forms import RowMaker
+from nemo_distill.data.survey import Survey, survey_of
 from nemo_distill.launch.launcher import Launcher, Listener
 from nemo_distill.plan.job import Job
 from nemo_distill.plan.plan import Plan, make_plan
@@ -19,21 +19,18 @@ class Workshop:
     launcher: Launcher
     display: Display
 
-    def plan(self, recipe: Recipe, command: str = "run", elsewhere: bool = False) -> Plan:
+    def plan(self, recipe: Recipe, command: str = "run") -> Plan:
         """With the data prepared."""
         self.display.doing("Checking the recipe")
 
-        def prepared(maker: Any) -> Any:
+        def prepared(maker: RowMaker) -> Survey:
             return survey_of(prepare_corpus(recipe.data, maker, self.display.tokenising))
 
-        return make_plan(recipe, self.launcher, prepared, command, elsewhere)
+        return make_plan(recipe, self.launcher, prepared, command)
 
     def require_room(self, plan: Plan) -> None:
         require_disk(plan)
-        fit = Fit(plan)
-        if problem := fit.problem():
-            if fit.is_hopeless:
-                raise BadInput(problem)
+        if problem := Fit(plan).tolerable_problem():
             self.display.say(f"Memory may not suffice: {problem}")
 
     def alone(self, label: str, function: str, *arguments: object) -> Any:
