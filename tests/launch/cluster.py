@@ -5,11 +5,13 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 from tests.launch.processes import until
 
-_PATH = os.pathsep.join([os.environ["PATH"], "/usr/sbin"])
+# Jobs find `nemo-distill` and `python` as they would in an activated environment.
+_PATH = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"], "/usr/sbin"])
 _PROGRAMS = ("munged", "mungekey", "slurmctld", "slurmd", "slurmdbd", "sbatch", "mariadbd", "mariadb-install-db")
 _PACKAGES = "slurmctld slurmd slurm-client slurmdbd munge mariadb-server-core mariadb-client-core"
 
@@ -35,10 +37,10 @@ class Cluster:
         """`folder` must have a short path, as it holds sockets."""
         self.folder, self._daemons = Path(folder), []
         # The nodes' names do not resolve, hence MASTER_ADDR.
-        self.environment = {"SLURM_CONF": f"{folder}/slurm.conf", "MASTER_ADDR": "127.0.0.1"}
+        self.environment = {"SLURM_CONF": f"{folder}/slurm.conf", "MASTER_ADDR": "127.0.0.1", "PATH": _PATH}
 
     def _environment(self):
-        return os.environ | self.environment | {"PATH": _PATH, "MYSQL_UNIX_PORT": f"{self.folder}/db.sock"}
+        return os.environ | self.environment | {"MYSQL_UNIX_PORT": f"{self.folder}/db.sock"}
 
     def ask(self, *command, check=True):
         answer = subprocess.run(command, env=self._environment(), capture_output=True, text=True)

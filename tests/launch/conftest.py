@@ -1,5 +1,4 @@
 import os
-import sys
 import tempfile
 
 import pytest
@@ -36,7 +35,6 @@ def slurm(_cluster, monkeypatch):
         monkeypatch.delenv(name)
     for name, value in _cluster.environment.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     yield _cluster
     _cluster.cancel_all()
 
