@@ -14,6 +14,6 @@ def data(
 ) -> None:
     """Prepare the data, and show rows as the model sees them."""
     loaded = load_recipe(recipe, overrides or ())
-    from nemo_distill.workflows.prepare import inspect_data
+    from nemo_distill.workflows.data import inspect_data
 
     inspect_data(loaded, show, as_json)

@@ -19,7 +19,7 @@ from nemo_distill.data.store import Rows
 from nemo_distill.errors import BadInput
 from nemo_distill.storage import built_once, digest, home, write_json
 
-FORMAT = 2
+FORMAT = 1
 # `follower` is the row whose first token this piece's last position predicts, or -1.
 PIECE = np.dtype([("row", "<i8"), ("start", "<i4"), ("length", "<i4"), ("follower", "<i8")])
 _BLOCK = 1 << 15  # rows at a time, which bounds the memory
@@ -81,9 +81,8 @@ def sample_rows(rows: Rows, rules: Rules, tokens: int, most: int) -> Array:
             too_long.append((length, kind, row))
     if too_long:
         _, kind, row = min(too_long)
-        if not chosen or (
-            left > 0.9 * tokens and kind != Kind.WHOLE
-        ):  # The start of a book says more than a stray line.
+        # The start of a book says more than a stray line.
+        if not chosen or (left > 0.9 * tokens and kind != Kind.WHOLE):
             chosen = [row]
     return np.sort(np.array(chosen, np.int64))
 
@@ -168,12 +167,8 @@ def _write(folder: Path, rows: Rows, rules: Rules, only: Array | None, without: 
         for flowing in (True, False):
             for ids in _blocks(rows, only, without):
                 table, cut = fitted(rows, ids, rules)
-                if (
-                    most_tokens
-                    and len(ids) == 1
-                    and table["length"][0] > most_tokens
-                    and table["kind"][0] != Kind.WHOLE
-                ):
+                is_lone_text = len(ids) == 1 and table["kind"][0] != Kind.WHOLE
+                if most_tokens and is_lone_text and table["length"][0] > most_tokens:
                     table["length"], table["targets"], cut[0] = most_tokens, most_tokens - 1, True
                 here = ((table["kind"] == Kind.TEXT) & rules.flow) == flowing
                 kept = here & (table["targets"] > 0)

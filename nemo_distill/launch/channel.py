@@ -1,14 +1,11 @@
-"""A rank's end of the line to its launcher, and its knowledge of when to stop."""
+"""A rank's end of the line to its launcher."""
 
 import contextlib
 import errno
 import os
-import signal
 import sys
 import tempfile
-import time
 import traceback
-from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
@@ -16,10 +13,8 @@ from nemo_distill.errors import DistillError, RunFailed
 from nemo_distill.launch.messages import Failed
 from nemo_distill.storage import home
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _line: Connection
 _log = ""
-_stop_requested = False
 
 
 def connect(line: Connection, log: str) -> None:
@@ -68,30 +63,3 @@ def fail(error: BaseException) -> NoReturn:
         summary = " ".join(lines[:1] + lines[1:][-1:])[:600]
         error = _full_disk() or RunFailed(f"rank {os.environ['RANK']} failed: {summary}\nThe traceback is in {_log}")
     end(Failed(error))
-
-
-def listen_for_stop() -> None:
-    def note(*_: object) -> None:
-        global _stop_requested
-        _stop_requested = True
-
-    for number in STOP_SIGNALS:
-        signal.signal(number, note)
-
-
-class Clock:
-    """Knows how long each kind of work took, and so whether another round of it fits before the deadline."""
-
-    def __init__(self, deadline: float) -> None:
-        self._deadline = deadline
-        # Until a save has been timed, a share of the time is set aside for one.
-        self.seconds = {"save": min(120.0, 0.05 * (deadline - time.time()))}
-
-    @contextlib.contextmanager
-    def timing(self, name: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self.seconds[name] = time.perf_counter() - started
-
-    def must_stop(self) -> bool:
-        return _stop_requested or time.time() + 1.5 * sum(self.seconds.values()) + 1 > self._deadline

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from nemo_distill.launch import channel
+from nemo_distill.launch.clock import listen_for_stop
 from nemo_distill.launch.messages import Call, Finished, Notice, Started
 
 _PR_SET_PDEATHSIG = 1
@@ -68,7 +69,7 @@ def live(line: Connection, server: int) -> NoReturn:
         if os.getppid() != server:
             os._exit(1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        channel.listen_for_stop()
+        listen_for_stop()
         line.send(Started(os.getpid()))
         call, rank, threads, environment, folder, search_path = line.recv()
         log = f"{call.log_stem}-rank{rank}.log"

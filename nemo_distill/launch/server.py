@@ -14,9 +14,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from nemo_distill.launch import rank
-from nemo_distill.launch.channel import STOP_SIGNALS
+from nemo_distill.launch.stopping import STOP_SIGNALS
 
-_WORK = ("training.fit", "training.caching", "training.importance", "models.starting_points", "models.exporting")
+_WORK = (
+    *("training.fit", "training.caching", "training.importance"),
+    *("models.nemo_config", "models.starting_points", "models.exporting"),
+)
 
 
 class Server:

@@ -6,7 +6,8 @@ import threading
 from collections.abc import Callable, Iterator
 
 from nemo_distill.errors import Stopped
-from nemo_distill.launch.channel import STOP_SIGNALS
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 def stop_at_once(*_: object) -> None:

@@ -13,14 +13,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nemo_distill.head_sizes import CHUNK_BYTES, WORTH_COMPILING
 from nemo_distill.losses import arguments, products, sparse
 from nemo_distill.losses.chunk import Chunk, Objective, Terms, agreement, dense_terms, metric_terms
 from nemo_distill.losses.shards import Shard
 from nemo_distill.losses.sparse import SparseTargets
 
-_CHUNK_BYTES = {"cpu": 64 << 20, "cuda": 512 << 20}  # of one model's logits
 _FEWEST_TOKENS = 256  # With fewer, the products wait for the weights to arrive from memory.
-_WORTH_COMPILING = 1 << 22  # weights in the output layer; a toy model's whole run is shorter than the compilation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +39,7 @@ class HeadOutput:
 
 def chunk_tokens(rows: int, hidden: Tensor) -> int:
     """The default number of tokens in a chunk, for an output layer of which each rank holds this many rows."""
-    logits = _CHUNK_BYTES["cpu" if hidden.is_cpu else "cuda"] // products.logits_dtype(hidden).itemsize
+    logits = CHUNK_BYTES["cpu" if hidden.is_cpu else "gpu"] // products.logits_dtype(hidden).itemsize
     return max(_FEWEST_TOKENS, logits // rows // 64 * 64)
 
 
@@ -201,7 +200,7 @@ def distillation_loss(
     if targets is not None:
         arguments.check_targets(targets, divergence, tokens, vocab_size)
 
-    compile = rows * student_weight.shape[1] >= _WORTH_COMPILING if compile is None else compile
+    compile = rows * student_weight.shape[1] >= WORTH_COMPILING if compile is None else compile
     objective = Objective.forward_kl(shard, device, temperature if has_teacher else 1.0, compile)
     objective = dataclasses.replace(
         objective,

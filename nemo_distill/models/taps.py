@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from nemo_distill.recipe.loss import layer_of
+from nemo_distill.recipe.module_names import layer_of
 
 
 def _local_module(gpt: Any, name: str) -> nn.Module | None:

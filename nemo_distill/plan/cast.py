@@ -12,8 +12,8 @@ from nemo_distill.models.architecture import TENSOR_SHAPING, Architecture
 from nemo_distill.models.selection import pruned_shape
 from nemo_distill.plan.weights import Weights, ask_nemo, find_weights
 from nemo_distill.recipe import Recipe
-from nemo_distill.recipe.loss import layer_of
 from nemo_distill.recipe.models import Model
+from nemo_distill.recipe.module_names import layer_of
 
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")
 

@@ -31,9 +31,9 @@ class Job:
     """In a job with one model, that model, even if it is the teacher."""
     teacher: Loaded | None = None
     cache: TeacherCache | None = None
-    learns: bool = False
     targets_from: str = "labels"
     """`teacher`, `top_k` or `sample` (a cache), `rows`, or `labels` alone."""
+    learns: bool = True
 
     @property
     def channels(self) -> list[str]:

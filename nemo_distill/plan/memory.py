@@ -2,12 +2,11 @@
 
 import dataclasses
 
+from nemo_distill.head_sizes import CHUNK_BYTES, WORTH_COMPILING
 from nemo_distill.models.architecture import Architecture
 from nemo_distill.plan.layout import Layout
 from nemo_distill.recipe import Recipe
 
-_CHUNK_BYTES = {"cpu": 64 << 20, "gpu": 512 << 20}  # of one model's logits, as in the fused head
-_COMPILED_FROM = 1 << 22  # weights in the output layer, likewise
 _CPU_RUNTIME = 400 << 20  # measured: torch's compiler, and what the allocator keeps of freed tensors
 
 
@@ -64,7 +63,7 @@ def _on_stage(recipe: Recipe, student: _Stage, teacher: _Stage | None, size: int
     parts["teacher"] = teacher.parameters * size if teacher else parts.get("teacher", 0)
     passing = tokens * size * max(model.layer_activations() for model in (student, teacher) if model)
     width = (shape.vocab_size or 0) / layout.tensor * (student.is_last and not shape.num_labels)
-    head = min(tokens * width * size, _CHUNK_BYTES[layout.accelerator]) * (1 + bool(teacher))
+    head = min(tokens * width * size, CHUNK_BYTES[layout.accelerator]) * (1 + bool(teacher))
     if not trains:
         return parts | {"activations": passing, "head": 3 * head}
     lora = recipe.student.lora
@@ -96,6 +95,6 @@ def memory_by_part(
             _on_stage(recipe, first, others[0] if others else None, 2 if precision == "bf16" else 4, trains)
         )
     fullest = max(by_stage, key=lambda parts: sum(parts.values()))
-    if layout.accelerator == "cpu" and models[0].embedding_parameters >= _COMPILED_FROM:
+    if layout.accelerator == "cpu" and models[0].embedding_parameters >= WORTH_COMPILING:
         fullest["compiler, slack"] = _CPU_RUNTIME
     return {name: round(size) for name, size in fullest.items() if size}

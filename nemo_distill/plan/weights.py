@@ -41,11 +41,11 @@ class Weights:
 
 
 def ask_nemo(launcher: Launcher, question: str, *arguments: object, about: object = None) -> Any:
-    """The answer of a function of `nemo_files`. It needs NeMo imported, which is slow, so it is remembered."""
+    """The answer of a function of `nemo_config`. It needs NeMo imported, which is slow, so it is remembered."""
     versions = [importlib.metadata.version("nemo-toolkit"), sorted(Architecture.model_fields)]
     memo = home() / "descriptions" / digest(question, arguments[:1], about, versions)
     if not memo.exists():
-        write_json(memo, launcher.alone(f"nemo_distill.models.nemo_files:{question}", *arguments))
+        write_json(memo, launcher.alone(f"nemo_distill.models.nemo_config:{question}", *arguments))
     return json.loads(memo.read_bytes())
 
 

@@ -1,31 +1,13 @@
-"""The `loss` section, and NeMo's and ModelOpt's distillation files as another way to write it."""
+"""The `loss` section."""
 
-import re
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from nemo_distill.errors import suggestion
+from nemo_distill.recipe.kd_config import read_kd_config
+from nemo_distill.recipe.module_names import checked_module_name
 from nemo_distill.recipe.values import InputPath, Section, about_key, input_path
-from nemo_distill.recipe.yaml_file import read_mapping
-
-# The modules whose output is one hidden-size vector a token.
-_LAYER_PARTS = r"self_attention(\.linear_proj)?|mlp(\.linear_fc2)?|input_layernorm|pre_mlp_layernorm"
-_TAP = re.compile(rf"embedding|decoder|decoder\.final_layernorm|decoder\.layers\.(0|[1-9]\d*)(\.({_LAYER_PARTS}))?")
-
-
-def layer_of(module_name: str) -> int | None:
-    """The global layer number in a module's name, if it has one."""
-    match = re.match(r"decoder\.layers\.(\d+)", module_name)
-    return int(match[1]) if match else None
-
-
-def _no_hidden_states(name: object) -> str:
-    return (
-        f"{name!r} is not a module that gives hidden states; use decoder.layers.N (or its self_attention or mlp), "
-        "decoder.final_layernorm or embedding"
-    )
 
 
 class Logits(Section):
@@ -77,9 +59,7 @@ class Hidden(Section):
     @field_validator("student", "teacher")
     @classmethod
     def _gives_hidden_states(cls, name: str) -> str:
-        if not _TAP.fullmatch(name):
-            raise ValueError(_no_hidden_states(name))
-        return name
+        return checked_module_name(name)
 
 
 class Loss(Section):
@@ -104,7 +84,7 @@ class Loss(Section):
             if given.get(key) is not None:
                 raise about_key(key, "cannot stand beside loss.kd_config, which sets it; remove one of the two")
         try:
-            return given | _from_kd_config(Path(input_path(given["kd_config"], info))) | {"kd_config": None}
+            return given | read_kd_config(Path(input_path(given["kd_config"], info))) | {"kd_config": None}
         except ValueError as error:
             raise about_key("kd_config", str(error)) from None
 
@@ -117,59 +97,3 @@ class Loss(Section):
         if self.balance == "nemo" and not self.logits.weight:
             raise about_key("balance", "nemo rescales to the logits term, whose weight is 0; use fixed")
         return self
-
-
-_KD_DEFAULTS: dict[str, Any] = {
-    "logit_layers": ["output_layer", "output_layer"],
-    "intermediate_layer_pairs": [],
-    "skip_lm_loss": True,
-    "kd_loss_scale": 1.0,
-    "logit_kl_temperature": 1.0,
-    "logit_kl_topk": None,
-}
-
-
-def _from_kd_config(path: Path) -> dict[str, Any]:
-    document, lines = read_mapping(path)
-
-    def refuse(key: str, problem: str) -> ValueError:
-        return ValueError(f"{path}:{lines.get((key,), 1)}: {key}: {problem}")
-
-    for key in document:
-        if key not in _KD_DEFAULTS:
-            raise refuse(key, f"unknown key; {suggestion(str(key), _KD_DEFAULTS)}")
-    kd = _KD_DEFAULTS | {key: value for key, value in document.items() if value is not None}
-    if kd["logit_layers"] != _KD_DEFAULTS["logit_layers"]:
-        raise refuse("logit_layers", "only [output_layer, output_layer] is supported")
-    skip_lm = {"true": True, "yes": True, "false": False, "no": False}.get(str(kd["skip_lm_loss"]).lower())
-    if skip_lm is None:
-        raise refuse("skip_lm_loss", "must be true or false")
-    if skip_lm:
-        kd["kd_loss_scale"] = 1.0  # Upstream ignores it then.
-    for key in ("kd_loss_scale", "logit_kl_temperature", "logit_kl_topk"):
-        whole = key == "logit_kl_topk"
-        if kd[key] is not None and not (type(kd[key]) in (int, int if whole else float) and kd[key] > 0):
-            raise refuse(key, f"must be a {'whole ' * whole}number above 0")
-    pairs = kd["intermediate_layer_pairs"]
-    if not isinstance(pairs, list) or not all(
-        isinstance(pair, list) and len(pair) >= 2 and pair[2:] in ([], ["cosine"], ["mse"]) for pair in pairs
-    ):
-        raise refuse("intermediate_layer_pairs", "each entry is [student, teacher], then cosine or mse if you wish")
-    for name in (name for pair in pairs for name in pair[:2]):
-        if not _TAP.fullmatch(str(name)):
-            raise refuse("intermediate_layer_pairs", _no_hidden_states(name))
-    return {
-        "balance": "nemo",
-        "lm": {"weight": 0.0 if skip_lm else 1.0},
-        "logits": {
-            "weight": kd["kd_loss_scale"],
-            "temperature": kd["logit_kl_temperature"],
-            "scale_by_temperature": False,
-            "top_k": kd["logit_kl_topk"],
-            "renormalize": kd["logit_kl_topk"] is not None,
-        },
-        "hidden": [
-            {"student": pair[0], "teacher": pair[1], "kind": "mse_mean" if pair[2:] == ["mse"] else "cosine"}
-            for pair in pairs
-        ],
-    }

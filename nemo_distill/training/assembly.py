@@ -24,7 +24,7 @@ from nemo_distill.models.lora import add_adapters
 from nemo_distill.models.stream import Stream
 from nemo_distill.models.weights import Sharded, load_weights
 from nemo_distill.plan.job import Job
-from nemo_distill.recipe.loss import layer_of
+from nemo_distill.recipe.module_names import layer_of
 from nemo_distill.training.pipeline import PipelineSteps
 
 Head = Callable[[Stream, Outputs], Tensor | None]

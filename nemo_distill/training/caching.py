@@ -13,6 +13,7 @@ from nemo_distill.data.order import scrambled
 from nemo_distill.data.sequences import Sequence
 from nemo_distill.errors import Stopped
 from nemo_distill.launch import channel
+from nemo_distill.launch.clock import Clock
 from nemo_distill.launch.messages import Progress
 from nemo_distill.losses.teacher import teacher_targets
 from nemo_distill.models.distiller import Outputs
@@ -86,7 +87,7 @@ def fill_cache(job: Job, cache: TeacherCache, deadline: float) -> None:
     missing = {split: cache.missing(split) for split in SPLITS}
     torch.distributed.barrier()
     total = sum(map(cache.shard_count, SPLITS))
-    done, clock = total - sum(map(len, missing.values())), channel.Clock(deadline)
+    done, clock = total - sum(map(len, missing.values())), Clock(deadline)
     for split, shards in missing.items():
         for start in range(0, len(shards), job.layout.data):
             channel.report(Progress("Running the teacher", done, total))

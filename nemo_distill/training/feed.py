@@ -17,6 +17,8 @@ class Feed:
         self.batch_size = self._train.global_batch_size
         self._lookup = functools.partial(job.cache.read, split) if job.cache else lookup
         self._split = split
+        self.tokens_in_step = 0
+        """Of the step that `training_steps` gave last, on all ranks."""
 
     @functools.cached_property
     def batcher(self) -> Batcher:

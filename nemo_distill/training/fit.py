@@ -10,12 +10,13 @@ from megatron.core import parallel_state, tensor_parallel
 
 from nemo_distill.errors import RunFailed, Stopped
 from nemo_distill.launch import channel
+from nemo_distill.launch.clock import Clock, listen_for_stop
 from nemo_distill.plan.job import Job
 from nemo_distill.runs.folder import RunFolder
 from nemo_distill.training import checkpoints
 from nemo_distill.training.assembly import Rank
 from nemo_distill.training.feed import Feed
-from nemo_distill.training.heads import TrainingLoss
+from nemo_distill.training.loss import TrainingLoss
 from nemo_distill.training.optimizer import Optimizer, learning_rate
 from nemo_distill.training.peak import PeakMemory
 from nemo_distill.training.validation import validate
@@ -24,12 +25,12 @@ from nemo_distill.training.validation import validate
 class _Steps(pl.Callback):
     def __init__(self, rank: Rank, optimizer: Optimizer, feed: Feed, done: int, steps: int, deadline: float) -> None:
         self._rank, self._optimizer, self._feed = rank, optimizer, feed
-        self._step, self._steps, self._clock = done, steps, channel.Clock(deadline)
+        self._step, self._steps, self._clock = done, steps, Clock(deadline)
         self._recipe = rank.job.recipe
         self._folder = RunFolder.of(self._recipe)
 
     def on_train_start(self, *_: Any) -> None:
-        channel.listen_for_stop()  # again, as Lightning has put its own handler there
+        listen_for_stop()  # again, as Lightning has put its own handler there
         strategy = self._rank.strategy
         strategy.optimizers[0].reload_model_params()
         if self._step:

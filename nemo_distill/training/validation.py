@@ -7,8 +7,8 @@ from nemo_distill.launch.messages import Progress
 from nemo_distill.plan.job import Job
 from nemo_distill.training.assembly import Rank
 from nemo_distill.training.feed import Feed
+from nemo_distill.training.figures import ValidationFigures
 from nemo_distill.training.generation import continuations
-from nemo_distill.training.heads import ValidationFigures
 
 
 def validate(rank: Rank) -> dict[str, Any]:

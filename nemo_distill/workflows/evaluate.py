@@ -75,36 +75,19 @@ def _job(recipe: Recipe, cast: Cast, student: Path, shop: Workshop) -> Job:
     teacher, shape = cast.teacher, cast.student.shape
     maker = RowMaker(cast.tokenizer, recipe.task, shape.num_labels)
     corpus = prepare_corpus(recipe.data, maker, shop.display.tokenising, validation_only=True)
-    cache, source = (
-        None,
-        "teacher" if teacher else "rows" if corpus.validation.rows_with("logprobs_indices") else "labels",
-    )
-    if (
-        teacher
-        and recipe.teacher
-        and recipe.teacher.cache
-        and (not teacher.weights or corpus.validation.rows_with("teacher_tokens"))
-    ):
+    has_context, cache = corpus.validation.rows_with("teacher_tokens"), None
+    source = "teacher" if teacher else "rows" if corpus.validation.rows_with("logprobs_indices") else "labels"
+    if teacher and recipe.teacher and recipe.teacher.cache and (has_context or not teacher.weights):
         corpus = prepare_corpus(recipe.data, maker, shop.display.tokenising)
         cache, source, teacher = teacher_cache(recipe, cast, corpus, read_weights=True), recipe.teacher.cache.mode, None
         cache.require_whole()
-    elif corpus.validation.rows_with("teacher_tokens"):
+    elif has_context:
         shop.display.say("The rows' `context` is not shown to the teacher: that needs teacher.cache.")
     models = {"student": shape} | ({"teacher": teacher.shape} if teacher else {})
     layout = place(Demands(models, recipe, trains=False), shop.launcher.task)
     live = starting.loaded(teacher, shop) if teacher else None
-    job = Job(
-        recipe,
-        layout,
-        corpus,
-        cast.tokenizer.size,
-        Loaded(shape, student, "the run's student"),
-        live,
-        cache,
-        False,
-        source,
-    )
-    return job.without_learning()
+    own = Loaded(shape, student, "the run's student")
+    return Job(recipe, layout, corpus, cast.tokenizer.size, own, live, cache, source).without_learning()
 
 
 def _evaluate(folder: RunFolder, recipe: Recipe, prompts: Prompts, shop: Workshop) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`prepare` and `data`: all the work that needs the network, and none that needs a GPU."""
+"""`prepare`: all the work that needs the network, and none that needs a GPU."""
 
 from nemo_distill.data.corpus import prepare_corpus
 from nemo_distill.launch.launcher import Launcher
@@ -8,7 +8,6 @@ from nemo_distill.recipe import Recipe
 from nemo_distill.report.terminal import Display, console
 from nemo_distill.storage import home
 from nemo_distill.workflows import starting
-from nemo_distill.workflows.data import show_data
 from nemo_distill.workflows.workshop import Workshop
 
 
@@ -23,10 +22,3 @@ def prepare(recipe: Recipe) -> None:
         if not recipe.student.prune:  # What pruning keeps is measured on the run's own ranks.
             starting.student_start(recipe, cast, None, shop)
     console().print(f"The models and {corpus.train.statistics['tokens']:,} training tokens are ready in {home()}")
-
-
-def inspect_data(recipe: Recipe, show: int, as_json: bool) -> None:
-    with Display(console(stderr=True)) as display:
-        cast = find_cast(recipe, Launcher(home() / "logs"))
-        corpus = prepare_corpus(recipe.data, row_maker(recipe, cast), display.tokenising)
-    show_data(corpus, cast.tokenizer, show, as_json)

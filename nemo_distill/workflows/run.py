@@ -94,7 +94,7 @@ def _train(plan: Plan, folder: RunFolder, shop: Workshop, record: Record, done: 
         if kept:
             starting.write_kept(pruning, kept)
     student = Loaded(cast.student.shape, start, cast.student.weights.key if cast.student.weights else "student")
-    job = Job(recipe, plan.layout, plan.corpus, cast.tokenizer.size, student, teacher, cache, True, plan.targets_from)
+    job = Job(recipe, plan.layout, plan.corpus, cast.tokenizer.size, student, teacher, cache, plan.targets_from)
     resumed = f", resuming after step {done}" if done else ""
     shop.display.say(f"Training to step {record.steps} in {recipe.train.precision}{resumed}; logs are in {folder.logs}")
     with Trackers(recipe, folder, done) as trackers, shop.display.training(done, record.steps):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from nemo_distill.workflows.data import show_data
+from nemo_distill.report.rows import show_data
 from tests.data.samples import answer, jsonl, prepared, texts
 
 

@@ -182,7 +182,7 @@ def test_what_is_frozen_costs_no_product(frozen, device):
 
 @pytest.mark.parametrize("options", [{}, {"divergence": "jsd", "metrics": True, "lm_weight": 1.0}, {"top_k": 4}])
 def test_no_tensor_of_tokens_by_vocabulary(options, device, monkeypatch):
-    monkeypatch.setattr(head, "_CHUNK_BYTES", {device: 1})
+    monkeypatch.setattr(head, "CHUNK_BYTES", {"cpu": 1, "gpu": 1})
     case = labelled(layers(2000, 300)) | options
     hidden, weight, uniform = (value.to(device) for value in (*list(case.values())[2:4], torch.full((2000,), 0.5)))
     with Watch() as watch:

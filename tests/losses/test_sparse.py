@@ -65,7 +65,7 @@ def _targets(case, device="cpu", **options):
 
 
 def test_teacher_targets_are_the_top_k(device, monkeypatch):
-    monkeypatch.setattr(head, "_CHUNK_BYTES", {device: 1})
+    monkeypatch.setattr(head, "CHUNK_BYTES", {"cpu": 1, "gpu": 1})
     case = labelled(layers(300), 90)
     found = _targets(case, device, k=5, vocab_size=90, temperature=2.0, labels=case["labels"])
     logits = teacher_logits(case)[:, :90]

@@ -1,0 +1,100 @@
+"""Prepared data in the terminal: counts, and rows as the model sees them."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from nemo_distill.data.corpus import Corpus, Split
+from nemo_distill.data.rows import NO_TARGET, Array, Kind
+from nemo_distill.data.sequences import PackedRows
+from nemo_distill.data.tokenizer import Tokenizer
+
+_OPEN, _CLOSE = "[[", "]]"
+_TARGET_STYLE = "green"
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def show_data(corpus: Corpus, tokenizer: Tokenizer, show: int, as_json: bool) -> None:
+    """Print the counts of both splits and, unless `as_json`, the first `show` training rows."""
+    splits = {"train": corpus.train, "validation": corpus.validation}
+    if as_json:
+        print(json.dumps({name: split.statistics for name, split in splits.items()}))
+        return
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(_counts(splits))
+    if show > 0:
+        console.print(Text.assemble("\nTargets stand in ", (f"{_OPEN}double brackets{_CLOSE}", _TARGET_STYLE), "."))
+    for source, row, length in itertools.islice(_rows_in_turn(corpus.train), max(show, 0)):
+        for text in _row(source, row, length, tokenizer):
+            # What the terminal cannot encode is escaped, not fatal.
+            text.plain = text.plain.encode(console.encoding, "backslashreplace").decode(console.encoding)
+            console.print(text, soft_wrap=True)
+
+
+def _counts(splits: dict[str, Split]) -> Table:
+    table = Table("", box=box.SIMPLE_HEAD, show_edge=False)
+    for name in splits:
+        table.add_column(name, justify="right")
+    for key in splits["train"].statistics:
+        table.add_row(key.replace("_", " "), *(f"{split.statistics[key]:,}" for split in splits.values()))
+    table.add_row("sequences", *(f"{len(split):,}" for split in splits.values()))
+    table.add_row("filled", *(f"{split.filled:.1%}" for split in splits.values()))
+    return table
+
+
+def _rows_in_turn(split: Split) -> Iterator[tuple[PackedRows, int, int]]:
+    """(source, row, length as packed): each source's first row, then each one's second, and so on."""
+    for turn in itertools.zip_longest(*(source.rows_in_order() for source in split.sources)):
+        for source, found in zip(split.sources, turn, strict=True):
+            if found:
+                yield source, found[0], found[1]
+
+
+def _row(source: PackedRows, row: int, length: int, tokenizer: Tokenizer) -> Iterator[Text]:
+    """A heading, the row, and the teacher's view if that differs."""
+    rows, kept = source.rows, min(length, source.seq_length)
+    segment = source.segment(row, 0, kept)
+    whole = len(rows.column("tokens", row))
+    size = f"{kept:,} tokens" if kept == whole else f"the first {kept:,} of {whole:,} tokens"
+    is_cut = length < whole and rows.describe(np.array([row]))["kind"][0] == Kind.WHOLE
+    facts = [f"{size} (truncated)" if is_cut else size]
+    if segment.class_target is None:
+        targets = np.append(False, segment.labels[:-1] != NO_TARGET)
+        facts.append(f"{targets.sum():,} targets")
+    else:
+        targets = np.zeros(kept, bool)
+        facts.append("no label" if np.isnan(segment.class_target[0]) else f"label {segment.class_target.tolist()}")
+    if segment.channel:
+        facts.append(f"channel {segment.channel}")
+    yield Text(_printable(f"\n{rows.origin(row)}: {', '.join(facts)}"), "bold")
+    yield _marked(segment.tokens, targets, tokenizer)
+    if len(tokens := rows.column("teacher_tokens", row)):
+        yield Text("As the teacher sees it:", "bold")
+        end = len(tokens) - (whole - kept)
+        yield _marked(tokens[:end], rows.column("teacher_labels", row)[:end] != NO_TARGET, tokenizer)
+
+
+def _marked(tokens: Array, targets: Array, tokenizer: Tokenizer) -> Text:
+    """Stretches are cut from the text of all tokens, as a token decoded alone may lose its space or its character."""
+
+    def decoded(end: int) -> str:
+        return str(tokenizer.pretrained.decode(tokens[:end].tolist(), clean_up_tokenization_spaces=False))
+
+    whole, text, shown = decoded(len(tokens)), Text(), 0
+    for end in [*(np.flatnonzero(np.diff(targets)) + 1).tolist(), len(tokens)]:
+        upto = max(shown, len(decoded(end)))
+        stretch, shown = _printable(whole[shown:upto]), upto
+        text.append(*((f"{_OPEN}{stretch}{_CLOSE}", _TARGET_STYLE) if targets[end - 1] else (stretch,)))
+    return text
+
+
+def _printable(text: str) -> str:
+    """Control characters are shown, so that a row cannot steer the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
