@@ -40,6 +40,18 @@ def test_family(pair, tmp_path, accelerator, name):
     assert torch.equal(exported(ids).logits, student(ids).logits)
 
 
+def test_weights_in_shards_and_in_pytorchs_own_format(pair, tmp_path):
+    models = {"teacher": reference.load(pair.teacher), "student": reference.load(pair.student)}
+    for owner, model in models.items():
+        model.float().save_pretrained(tmp_path / owner, safe_serialization=owner == "teacher", max_shard_size="50KB")
+        tiny.tokenizer().save_pretrained(tmp_path / owner)
+        model.double()
+    assert (tmp_path / "teacher" / "model.safetensors.index.json").exists()
+    assert (tmp_path / "student" / "pytorch_model.bin.index.json").exists()
+    trial = Trial.of(tmp_path, pair.recipe(**{owner: {"weights": str(tmp_path / owner)} for owner in models})).run()
+    reference.assert_validation_equals(trial.rows("validation")[0], models["student"], models["teacher"], pair.rows)
+
+
 @pytest.fixture(scope="module")
 def finished(pair, tmp_path_factory):
     loss = {"hidden": [{"student": "decoder.layers.0", "teacher": "decoder.layers.1"}]}
