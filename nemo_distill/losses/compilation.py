@@ -45,9 +45,22 @@ class Compiler:
         self._works = True
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        # torch would compile again for a lone token.
-        if not self._works or len(next(filter(_per_token, arguments))) == 1:
-            return _eagerly(function, *arguments)
+        logits_nv = next(filter(_per_token, arguments))
+        if self._works and len(logits_nv) > 1:  # torch would compile again for a lone token.
+            from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+            from torch._inductor import cpp_builder, exc
+
+            try:
+                if logits_nv.is_cpu:  # Left to find out by itself, torch logs a page of its own code first.
+                    cpp_builder.get_cpp_compiler()
+                return self._call_compiled(function, arguments)
+            except (TorchDynamoException, FailOnRecompileLimitHit, exc.InvalidCxxCompiler) as error:
+                self._works = False
+                cause = str(error).strip().partition("\n")[0][:120]
+                log.warning("The loss runs uncompiled, which is slower; torch.compile needs a C++ compiler (%s)", cause)
+        return _eagerly(function, *arguments)
+
+    def _call_compiled(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         from torch import _dynamo
 
         if function not in self._compiled:
@@ -56,14 +69,8 @@ class Compiler:
         traced = [value.detach() if isinstance(value, Tensor) else value for value in arguments]
         for value in filter(_per_token, traced):
             _dynamo.mark_dynamic(value, 0, hint_override=_TYPICAL_TOKENS)
-        try:
-            with _dynamo.config.patch(recompile_limit=128):  # one for each divergence, dtype and vocabulary
-                return self._compiled[function](*traced)
-        except (_dynamo.exc.TorchDynamoException, _dynamo.exc.FailOnRecompileLimitHit) as error:
-            self._works = False
-            cause = str(error).strip().partition("\n")[0][:120]
-            log.warning("The loss runs uncompiled, which is slower; torch.compile needs a C++ compiler (%s)", cause)
-            return _eagerly(function, *arguments)
+        with _dynamo.config.patch(recompile_limit=128):  # one for each divergence, dtype and vocabulary
+            return self._compiled[function](*traced)
 
 
 _COMPILER = Compiler()

@@ -43,7 +43,7 @@ def test_without_a_compiler_it_says_so_once_and_goes_on(tmp_path, caplog):
     with torch._inductor.config.patch(missing), caplog.at_level(logging.WARNING, "nemo_distill"):
         for divergence in ("forward_kl", "jsd"):
             check(layers(rows=77) | {"compile": True, "divergence": divergence, "chunk_size": 4})
-    (notice,) = [record.getMessage() for record in caplog.records]
+    (notice,) = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
     assert "uncompiled" in notice and "\n" not in notice
 
 
