@@ -2,7 +2,6 @@
 
 import contextlib
 import pickle
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
@@ -42,11 +41,7 @@ class Launcher:
         can_stop: bool = False,
     ) -> Any:
         """The first rank's result. If the function `can_stop`, a signal asks it to, and does not end it."""
-        with tempfile.TemporaryDirectory() as scratch:
-            place = f"{scratch}/store"
-            if self.task and self.task.nodes > 1:
-                with meeting.listen(self.task) as probe:
-                    place = f"tcp://{meeting.leader_host(self.task)}:{probe.getsockname()[1]}"
+        with meeting.place_for_ranks(self.task) as place:
             stem = self.logs / function.rpartition(":")[2]
             call = Call(function, pickle.dumps(arguments), accelerator, nodes, devices, place, stem)
             ranks = LocalRanks(call, own_ranks(self.task, call))

@@ -8,7 +8,9 @@ import json
 import os
 import secrets
 import socket
+import tempfile
 import time
+from collections.abc import Iterator
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from pathlib import Path
@@ -28,9 +30,29 @@ def leader_host(task: Task) -> str:
     return "127.0.0.1" if task.nodes == 1 else os.environ.get("MASTER_ADDR") or socket.gethostname()
 
 
-def listen(task: Task) -> socket.socket:
+def _own_address(task: Task) -> str:
     host = leader_host(task)
-    return socket.create_server((host if host.startswith("127.") else "", 0), backlog=task.count)
+    return host if host.startswith("127.") else ""
+
+
+@contextlib.contextmanager
+def reserved_port(address: str) -> Iterator[int]:
+    """A free port for another process to listen on. During the block, the system hands it to no one else."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((address, 0))
+        yield holder.getsockname()[1]
+
+
+@contextlib.contextmanager
+def place_for_ranks(task: Task | None) -> Iterator[str]:
+    """Where the ranks of one call find each other: a file on one node, and a port of the first among several."""
+    if task and task.nodes > 1:
+        with reserved_port(_own_address(task)) as port:
+            yield f"tcp://{leader_host(task)}:{port}"
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            yield f"{scratch}/store"
 
 
 def _invitation(task: Task) -> Path:
@@ -43,7 +65,7 @@ def await_followers(task: Task) -> dict[int, Connection]:
     """The line to each other task, by its number."""
     invitation, secret = _invitation(task), secrets.token_hex()
     followers: dict[int, Connection] = {}
-    with listen(task) as listener:
+    with socket.create_server((_own_address(task), 0), backlog=task.count) as listener:
         listener.settimeout(_PATIENCE)
         write_file(invitation, json.dumps([leader_host(task), listener.getsockname()[1], secret]))
         try:

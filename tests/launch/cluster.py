@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from nemo_distill.launch.meeting import reserved_port
 from tests.launch.processes import until
 
 # Jobs find `nemo-distill` and `python` as they would in an activated environment.
@@ -23,11 +24,6 @@ def obstacle():
     return "needs root to start Slurm" if os.geteuid() else None
 
 
-def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
-
-
 def _settings(**values):
     return "".join(f"{name}={value}\n" for name, value in values.items())
 
@@ -35,7 +31,7 @@ def _settings(**values):
 class Cluster:
     def __init__(self, folder):
         """`folder` must have a short path, as it holds sockets."""
-        self.folder, self._daemons = Path(folder), []
+        self.folder, self._daemons, self._ports = Path(folder), [], contextlib.ExitStack()
         # The nodes' names do not resolve, hence MASTER_ADDR.
         self.environment = {"SLURM_CONF": f"{folder}/slurm.conf", "MASTER_ADDR": "127.0.0.1", "PATH": _PATH}
 
@@ -59,7 +55,8 @@ class Cluster:
             until(lambda: not self.active_jobs())
 
     def _configure(self):
-        folder, host, (controller, accounting, *nodes) = self.folder, socket.gethostname().split(".")[0], _free_ports(4)
+        folder, host = self.folder, socket.gethostname().split(".")[0]
+        controller, accounting, *nodes = (self._ports.enter_context(reserved_port("127.0.0.1")) for _ in range(4))
         common = _settings(SlurmUser="root", AuthType="auth/munge", AuthInfo=f"socket={folder}/munge.sock")
         slurm = _settings(
             ClusterName="test",
@@ -141,3 +138,4 @@ class Cluster:
                 daemon.wait(30)
             except subprocess.TimeoutExpired:
                 daemon.kill()
+        self._ports.close()
