@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/nemo-distill run recipes/quickstart.yaml
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

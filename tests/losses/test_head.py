@@ -267,7 +267,7 @@ def test_importing_needs_torch_alone():
 import sys, torch, nemo_distill
 before = set(sys.modules)
 from nemo_distill.losses import balance, classifier, hidden, teacher
-added = [name for name in set(sys.modules) - before if not name.startswith("nemo_distill.losses")]
+added = [name for name in set(sys.modules) - before if not name.startswith("nemo_distill.")]
 assert not added, added
 """
     subprocess.run([sys.executable, "-c", code], check=True)

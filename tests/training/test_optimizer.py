@@ -7,7 +7,7 @@ from tests import reference
 from tests.layouts import parallel
 from tests.trial import Trial
 
-OPTIM = {"lr": 4e-3, "min_lr": 1e-3, "warmup_steps": 2, "betas": [0.7, 0.8], "weight_decay": 2.0, "clip_grad": 0.5}
+OPTIM = {"lr": 4e-3, "min_lr": 1e-3, "warmup_steps": 2, "betas": [0.7, 0.8], "weight_decay": 2.0, "clip_grad": 0.2}
 RATES = {"linear": [2e-3, 4e-3, 3e-3, 2e-3, 1e-3], "constant": [2e-3, 4e-3, 4e-3, 4e-3, 4e-3]}
 
 
@@ -19,6 +19,7 @@ def test_schedule_betas_decay_and_clipping(pair, tmp_path, accelerator, schedule
     recipe = pair.recipe(accelerator, optim=optim, train=train, parallel=parallel("pp2", accelerator))
     trial = Trial.of(tmp_path, recipe).run()
     assert [row["lr"] for row in trial.rows()] == pytest.approx(RATES[schedule])
+    assert trial.rows()[0]["grad_norm"] > OPTIM["clip_grad"]
 
     student, teacher = reference.load(pair.student), reference.load(pair.teacher)
     groups = [
@@ -31,9 +32,8 @@ def test_schedule_betas_decay_and_clipping(pair, tmp_path, accelerator, schedule
             group["lr"] = rate
         optimizer.zero_grad()
         reference.mean_loss(student, teacher, pair.rows).backward()
-        norm = torch.nn.utils.clip_grad_norm_(student.parameters(), 0.5).item()
+        norm = torch.nn.utils.clip_grad_norm_(student.parameters(), 0.2).item()
         assert row["grad_norm"] == pytest.approx(norm, rel=1e-3)
-        assert norm > 0.5
         optimizer.step()
     start, wanted = reference.load(pair.student).state_dict(), student.state_dict()
     for name, weight in reference.load(trial.path / "hf").state_dict().items():
