@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-_BLOCK = 2048  # rows of an output layer whose fp32 copy stays in a CPU's cache
+_BLOCK = 512  # rows of an output layer for each thread; in fp32 they stay in a CPU's cache
 
 
 @functools.cache
@@ -33,12 +33,14 @@ def logits_buffer(like: Tensor, tokens: int, width: int, dtype: torch.dtype) -> 
 
 
 def _blocks(layer_vh: Tensor, logits_nv: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    return zip(layer_vh.split(_BLOCK), logits_nv.split(_BLOCK, 1), strict=True)
+    rows = _BLOCK * torch.get_num_threads()
+    return zip(layer_vh.split(rows), logits_nv.split(rows, 1), strict=True)
 
 
 def write_logits(logits_nv: Tensor, hidden_nh: Tensor, weight_vh: Tensor) -> None:
     hidden_nh = hidden_nh.to(logits_nv.dtype)
-    if weight_vh.dtype == logits_nv.dtype:
+    # For a chunk's few tokens, a CPU's fp32 product is a quarter faster in blocks than over the whole vocabulary.
+    if weight_vh.dtype == logits_nv.dtype and not (logits_nv.is_cpu and logits_nv.dtype == torch.float32):
         torch.mm(hidden_nh, weight_vh.T, out=logits_nv)
         return
     for rows, columns in _blocks(weight_vh, logits_nv):

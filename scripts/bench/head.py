@@ -35,7 +35,7 @@ except ImportError:  # The package's front door needs pydantic and PyYAML; its l
 
 from nemo_distill.losses import SparseTargets, distillation_loss
 from nemo_distill.losses.divergences import DIVERGENCES
-from nemo_distill.losses.products import cpu_multiplies, logits_buffer
+from nemo_distill.losses.products import cpu_multiplies, logits_buffer, write_logits
 from nemo_distill.losses.teacher import teacher_targets
 
 SIZES = {"cpu": (4096, 49_152, 576, 960), "cuda": (8192, 128_256, 2048, 4096)}  # N, V, h, H
@@ -67,7 +67,11 @@ def random_layers(sizes: tuple[int, ...], device: str, dtype: torch.dtype) -> La
     return a.requires_grad_(), b.requires_grad_(), c, d
 
 
-def floor(layers: Layers, chunk: int) -> Callable[..., None]:
+def whole_product(logits: Tensor, hidden: Tensor, weight: Tensor) -> None:
+    torch.mm(hidden, weight.T, out=logits)
+
+
+def floor(layers: Layers, chunk: int, write: Callable[..., None] = whole_product) -> Callable[..., None]:
     """The four products alone, into memory that is already there and laid out as the head's is."""
     student, weight, teacher, teacher_weight = (tensor.detach() for tensor in layers)
     buffer = logits_buffer(student, chunk, len(weight), student.dtype).zero_()
@@ -77,8 +81,8 @@ def floor(layers: Layers, chunk: int) -> Callable[..., None]:
         for hidden, other, out in zip(
             student.split(chunk), teacher.split(chunk), hidden_grad.split(chunk), strict=True
         ):
-            logits = torch.mm(other, teacher_weight.T, out=buffer[: len(hidden)])
-            torch.mm(hidden, weight.T, out=logits)
+            write(logits := buffer[: len(hidden)], other, teacher_weight)
+            write(logits, hidden, weight)
             torch.mm(logits, weight, out=out)
             weight_grad.addmm_(logits.T, hidden)
 
@@ -123,6 +127,7 @@ def all_cases(layers: Layers) -> Iterator[Case]:
     labels = torch.randint(len(weight), (tokens,), device=device)
     for chunk in sorted({min(1024, tokens), tokens}):
         yield Case(f"floor, {chunk} tokens at once", floor(layers, chunk), layers)
+    yield Case("floor, with the head's products", floor(layers, min(1024, tokens), write_logits), layers)
     for name in DIVERGENCES:
         yield Case(name, functools.partial(ours, divergence=name), layers, name)
     yield from liger_cases(layers, labels)
