@@ -1,16 +1,18 @@
 """A whole training step, side by side: ours, NeMo's `llm.distill`, a plain `transformers` loop, and cached targets.
 
-    python scripts/bench/step.py [--length 1024] [--batch 1] [--steps 4]
+    python scripts/bench/step.py [--length 1024] [--batch 1] [--steps 3] [--rounds 3]
 
 The teacher is SmolLM2-360M and the student SmolLM2-135M. Give folders as --teacher and --student where there is no hub.
+The contenders take turns, so that a machine whose speed drifts favours none, and each one's best step counts.
 """
 
 import argparse
 import contextlib
 import io
+import itertools
 import json
+import math
 import random
-import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -39,7 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--teacher", default="hf://HuggingFaceTB/SmolLM2-360M")
     parser.add_argument("--student", default="hf://HuggingFaceTB/SmolLM2-135M")
-    for name, default in (("length", 1024), ("batch", 1), ("steps", 4)):
+    for name, default in (("length", 1024), ("batch", 1), ("steps", 3), ("rounds", 3)):
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--only", nargs="*", help="Names of the rows to measure.")
     given = parser.parse_args()
@@ -83,7 +85,8 @@ def main() -> None:
 
         def nemo() -> Any:
             for source, name in ((student, "student"), (teacher, "teacher")):
-                launcher.alone("peers:as_nemo", source, work / name, precision)
+                if not (work / name).exists():
+                    launcher.alone("peers:as_nemo", source, work / name, precision)
             return peer("nemo_distill", work / "student", work / "teacher", rows, given.batch, precision, None, True)
 
         contenders = {
@@ -94,14 +97,18 @@ def main() -> None:
             "top_k": lambda: ours(cached("top_k")),
             "sample": lambda: ours(cached("sample")),
         }
-        print(f"{accelerator}, {precision}, {given.batch} × {given.length} tokens; the median of steps 2 and later")
-        print(f"{'':<14}{'seconds':>9}{'tokens/s':>10}{'peak MiB':>10}")
-        seconds = {}
-        for name in given.only or contenders:
+        seconds: dict[str, float] = {}
+        peaks = {}
+        for _, name in itertools.product(range(given.rounds), given.only or contenders):
             found = contenders[name]()
-            step = seconds[name] = statistics.median(found["seconds"][1:])
-            speed, peak = given.batch * given.length / step, found["peak_memory"] / 2**20
-            print(f"{name:<14}{step:>9.2f}{speed:>10.0f}{peak:>10.0f}", flush=True)
+            seconds[name], peaks[name] = min([*found["seconds"][1:], seconds.get(name, math.inf)]), found["peak_memory"]
+            print(f"{name}: steps of {', '.join(f'{step:.2f}' for step in found['seconds'])} s", flush=True)
+    print(
+        f"\n{accelerator}, {precision}, {given.batch} × {given.length} tokens; the best step of {given.rounds} rounds"
+    )
+    print(f"{'':<14}{'seconds':>9}{'tokens/s':>10}{'peak MiB':>10}")
+    for name, step in seconds.items():
+        print(f"{name:<14}{step:>9.2f}{given.batch * given.length / step:>10.0f}{peaks[name] / 2**20:>10.0f}")
     for slower, faster in (
         ("llm.distill", "live"),
         ("transformers", "live"),
