@@ -104,7 +104,8 @@ def _gap_closed(before: Row, after: Row) -> list[Figure]:
             continue
         gap = before[key] - goal
         if 1e-6 + goal / 100 < gap < math.inf and math.isfinite(after[key]):  # A share of less would be noise.
-            return [Figure(f"Gap closed in {name}", "", percent((before[key] - after[key]) / gap), "")]
+            share = (before[key] - after[key]) / gap
+            return [Figure(f"Gap closed in {name}", "", percent(share) if share <= 1 else "over 100%", "")]
     return []
 
 

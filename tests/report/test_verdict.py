@@ -33,6 +33,10 @@ def test_one_row_or_none():
     assert not any("Gap" in label for step in (0, 10) for label in cells([row(step, 20)]))
 
 
+def test_a_student_that_passes_its_teacher_has_closed_the_gap():
+    assert cells([row(0, 11), row(1, 5)])["Gap closed in cross-entropy"] == ("", "over 100%", "")
+
+
 def test_no_teacher():
     rows = [{"step": 0, "student_ce": 0.0}, {"step": 1, "student_ce": 1e4}]
     assert cells(rows, teacher=False) == {"Parameters": ("", "96.45M", ""), "Perplexity": ("1.000", "inf", "")}
