@@ -1,5 +1,5 @@
 # Distil a sequence classifier or reward model into half of its layers.
-# Hardware: two CPU cores and 6 GB of memory for a teacher of SmolLM2-135M's size, or any GPU. Run with tiny models only.
+# Hardware: two CPU cores and 6 GB of memory for a teacher of SmolLM2-135M's size, or any GPU.
 #   nemo-distill run recipes/classifier.yaml teacher.weights=my-classifier/ data.train=labelled.jsonl
 # With no classifier yet, train one first, and give its run folder as teacher.weights:
 #   nemo-distill run recipes/classifier.yaml name=teacher teacher=null data.train=labelled.jsonl num_labels=2 \

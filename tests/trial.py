@@ -11,6 +11,7 @@ import yaml
 
 from nemo_distill.cli import main
 from nemo_distill.models.hf_tensors import mappings
+from nemo_distill.portable.stack import without_unified_memory
 from nemo_distill.runs.folder import RunFolder
 
 BETA1 = 0.9
@@ -18,7 +19,8 @@ BETA1 = 0.9
 
 def stored_tensors(checkpoint):
     reader = dcp.FileSystemReader(checkpoint / "weights")
-    described = reader.read_metadata().state_dict_metadata.items()
+    with without_unified_memory():  # Unpickling the metadata imports Megatron.
+        described = reader.read_metadata().state_dict_metadata.items()
     tensors = {
         key: torch.empty(item.size, dtype=item.properties.dtype) for key, item in described if hasattr(item, "size")
     }

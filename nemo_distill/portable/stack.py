@@ -1,13 +1,31 @@
 """Imports NeMo and Megatron into a process that will be a rank, and mends what every rank needs mended."""
 
+import contextlib
 import importlib
 import importlib.util
 import multiprocessing.dummy
 import os
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
+
+
+@contextlib.contextmanager
+def without_unified_memory() -> Iterator[None]:
+    """Megatron would compile that allocator at each import: slowly, and with an error if there is no GPU."""
+    import torch.utils.cpp_extension as extensions
+
+    load_inline = extensions.load_inline
+
+    def load(name: str, *arguments: Any, **options: Any) -> Any:
+        if name == "managed_alloc_runtime":
+            raise RuntimeError("unified memory is not used")
+        return load_inline(name, *arguments, **options)
+
+    with mock.patch.object(extensions, "load_inline", load):
+        yield
 
 
 def import_stack(cpu: bool) -> None:
@@ -17,19 +35,10 @@ def import_stack(cpu: bool) -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large tensors get huge pages, and far fewer faults.
         sys.modules.update(dict.fromkeys(("transformer_engine", "apex", "fused_weight_gradient_mlp_cuda")))  # type: ignore[arg-type]
     import numpy
-    import torch.utils.cpp_extension as extensions
 
     if not hasattr(numpy, "product"):  # Megatron uses it, and numpy 2 has dropped it.
         numpy.product = numpy.prod  # type: ignore[attr-defined]
-    load_inline = extensions.load_inline
-
-    def without_unified_memory(name: str, *arguments: Any, **options: Any) -> Any:
-        """Megatron would compile this allocator at each import: slowly, and with an error if there is no GPU."""
-        if name == "managed_alloc_runtime":
-            raise RuntimeError("unified memory is not used")
-        return load_inline(name, *arguments, **options)
-
-    with mock.patch.object(extensions, "load_inline", without_unified_memory):
+    with without_unified_memory():
         importlib.import_module("nemo.collections.llm")
     _write_checkpoints_from_threads()
     if not has_transformer_engine():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -70,7 +71,9 @@ from nemo.lightning import io
 model = io.load_context({str(folder)!r}).model
 print(type(model).__name__, model.config.num_layers, model.tokenizer.vocab_size)
 """
-    opened = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    # Where there is nvcc and no GPU, stock Megatron cannot be imported without being told what to compile for.
+    environment = {"TORCH_CUDA_ARCH_LIST": "8.0"} | dict(os.environ)
+    opened = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
     assert opened.stdout.splitlines()[-1:] == [f"LlamaModel 4 {tiny.VOCABULARY}"], opened.stderr
 
 
