@@ -1,5 +1,5 @@
 # Distil SmolLM2-360M into low-rank adapters on SmolLM2-135M.
-# Hardware: two CPU cores and 6 GB of memory, or any GPU. Run with tiny models only.
+# Hardware: two CPU cores and 6 GB of memory, or any GPU.
 #   nemo-distill run recipes/lora.yaml
 teacher:
   weights: hf://HuggingFaceTB/SmolLM2-360M
