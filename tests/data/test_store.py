@@ -118,6 +118,8 @@ def test_a_hub_dataset_is_fetched_once_and_then_needs_no_network(plain, monkeypa
 
 
 def test_the_data_layer_imports_no_nemo():
-    modules = "nemo_distill.data.survey, nemo_distill.data.batches, nemo_distill.report.rows"
+    modules = (
+        "nemo_distill.data.survey, nemo_distill.data.batches, nemo_distill.report.rows, nemo_distill.workflows.data"
+    )
     code = f"import sys, {modules}; print(*{{'nemo', 'megatron', 'torch', 'datasets'}} & set(sys.modules), end='.')"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "."
