@@ -77,6 +77,23 @@ def mean_loss(student, teacher, rows, loss=None, projections=None):
     return torch.cat([row_losses(student, teacher, row, loss or {}, projections) for row in rows]).mean()
 
 
+def train(student, teacher, rows, rates, loss=None, betas=(0.9, 0.95), decay=0.1, decay_embeddings=False, clip=None):
+    """An AdamW step at each rate. Gives the gradients' norms before clipping."""
+    groups = [
+        {"params": [weight], "weight_decay": decay * (weight.dim() > 1 and (decay_embeddings or "embed" not in name))}
+        for name, weight in student.named_parameters()
+    ]
+    optimizer, norms = torch.optim.AdamW(groups, betas=betas), []
+    for rate in rates:
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        optimizer.zero_grad()
+        mean_loss(student, teacher, rows, loss).backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(student.parameters(), clip or torch.inf).item())
+        optimizer.step()
+    return norms
+
+
 def gradients(loss, named):
     named = {name: tensor for name, tensor in dict(named).items() if tensor.requires_grad}
     found = torch.autograd.grad(loss, list(named.values()), allow_unused=True, materialize_grads=True)

@@ -27,15 +27,8 @@ def assert_exact(trial, pair, loss=LOSS):
 @pytest.fixture(scope="module")
 def after_five_steps(pair):
     student, teacher = reference.load(pair.student), reference.load(pair.teacher)
-    decays = {name: weight.dim() > 1 and "embed" not in name for name, weight in student.named_parameters()}
-    groups = [{"params": [weight], "weight_decay": 0.1 * decays[name]} for name, weight in student.named_parameters()]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
-    for cosine in torch.linspace(0, torch.pi, 5).cos().tolist():
-        for group in optimizer.param_groups:
-            group["lr"] = 1e-4 + 9e-4 * (1 + cosine) / 2
-        optimizer.zero_grad()
-        reference.mean_loss(student, teacher, pair.rows, LOSS).backward()
-        optimizer.step()
+    rates = [1e-4 + 9e-4 * (1 + cosine) / 2 for cosine in torch.linspace(0, torch.pi, 5).cos().tolist()]
+    reference.train(student, teacher, pair.rows, rates, LOSS)
     return student.state_dict()
 
 

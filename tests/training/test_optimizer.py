@@ -1,7 +1,6 @@
 """The `optim` keys, against PyTorch's AdamW."""
 
 import pytest
-import torch
 
 from tests import reference
 from tests.layouts import parallel
@@ -22,19 +21,9 @@ def test_schedule_betas_decay_and_clipping(pair, tmp_path, accelerator, schedule
     assert trial.rows()[0]["grad_norm"] > OPTIM["clip_grad"]
 
     student, teacher = reference.load(pair.student), reference.load(pair.teacher)
-    groups = [
-        {"params": [weight], "weight_decay": 2.0 * (weight.dim() > 1 and (decay_embeddings or "embed" not in name))}
-        for name, weight in student.named_parameters()
-    ]
-    optimizer = torch.optim.AdamW(groups, betas=(0.7, 0.8))
-    for row, rate in zip(trial.rows(), RATES[schedule], strict=True):
-        for group in optimizer.param_groups:
-            group["lr"] = rate
-        optimizer.zero_grad()
-        reference.mean_loss(student, teacher, pair.rows).backward()
-        norm = torch.nn.utils.clip_grad_norm_(student.parameters(), 0.2).item()
-        assert row["grad_norm"] == pytest.approx(norm, rel=1e-3)
-        optimizer.step()
+    settings = {"betas": (0.7, 0.8), "decay": 2.0, "decay_embeddings": decay_embeddings, "clip": 0.2}
+    norms = reference.train(student, teacher, pair.rows, RATES[schedule], **settings)
+    assert [row["grad_norm"] for row in trial.rows()] == pytest.approx(norms, rel=1e-3)
     start, wanted = reference.load(pair.student).state_dict(), student.state_dict()
     for name, weight in reference.load(trial.path / "hf").state_dict().items():
         assert (weight - wanted[name]).norm() < 1e-3 * (wanted[name] - start[name]).norm(), name
