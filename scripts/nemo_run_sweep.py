@@ -73,18 +73,13 @@ def slurm_executor(recipe: Recipe) -> Any:
     )
 
 
-def task(recipe: Recipe) -> Any:
-    """NeMo-Run cannot serialise a `Recipe`, but it can the call that makes one."""
-    return run.Partial(distill, recipe=run.Config(Recipe, **recipe.model_dump(mode="json", exclude_none=True)))
-
-
 def sweep(title: str, recipes: dict[str, Recipe], on_slurm: bool) -> list[str]:
     """The tasks that did not end well. NeMo-Run itself raises nothing for them."""
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])  # Tasks run `python`.
     with run.Experiment(title, enable_goodbye_message=False, skip_status_at_exit=True) as experiment:
         for name, recipe in recipes.items():
             executor = slurm_executor(recipe) if on_slurm else run.LocalExecutor()
-            experiment.add(task(recipe), executor=executor, name=name)
+            experiment.add(run.Partial(distill, recipe=recipe), executor=executor, name=name)
         experiment.run(sequential=not on_slurm)
     failed = [job for job in experiment.jobs if job.state.name != "SUCCEEDED"]
     return [f"{job.id} ended as {job.state.name}; its output is in {job.executor.job_dir}" for job in failed]

@@ -28,10 +28,19 @@ def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
             places.setdefault(key[:length], f"{file}, override {override!r}")
     if document.get("name") is None:
         document["name"] = file.stem
+    return _validated(document, str(file.absolute().parent), places, str(file))
+
+
+def checked_again(recipe: Recipe) -> Recipe:
+    """A copy of a recipe that a program may have assigned to, with those values read as an override's would be."""
+    return _validated(recipe.model_dump(warnings=False), "", {}, "recipe")
+
+
+def _validated(document: dict[str, Any], folder: str, places: dict[KeyPath, str], origin: str) -> Recipe:
     try:
-        return Recipe.model_validate(document, context={"folder": str(file.absolute().parent)})
+        return Recipe.model_validate(document, context={"folder": folder})
     except ValidationError as error:
-        raise BadInput("\n".join(_describe(problem, places, str(file)) for problem in error.errors())) from None
+        raise BadInput("\n".join(_describe(problem, places, origin) for problem in error.errors())) from None
 
 
 def _copied(value: Any, text: type[str]) -> Any:

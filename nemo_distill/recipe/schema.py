@@ -9,6 +9,7 @@ from pydantic import Field, StrictBool, field_validator, model_validator
 from nemo_distill.recipe.data import Data
 from nemo_distill.recipe.loss import Loss
 from nemo_distill.recipe.models import Student, Teacher
+from nemo_distill.recipe.nemo_run import make_serialisable
 from nemo_distill.recipe.values import Container, Duration, InputPath, OutputPath, Section, about_key
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -175,6 +176,9 @@ class Recipe(Section):
     slurm: Slurm = Field(default_factory=Slurm)
     export: Export = Field(default_factory=Export)
 
+    def model_post_init(self, _context: Any) -> None:
+        make_serialisable(type(self))  # A script may import NeMo-Run after this package.
+
     @model_validator(mode="after")
     def _sections_agree(self) -> "Recipe":
         self.output_dir = self.output_dir or os.path.abspath(os.path.join("runs", self.name))
@@ -215,3 +219,6 @@ class Recipe(Section):
         return next(
             (f"{key} does not apply to task {self.task}; remove it" for key, on in unusable.items() if on), None
         )
+
+
+make_serialisable(Recipe)  # A task imports this package as it reads its arguments.

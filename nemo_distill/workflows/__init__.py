@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nemo_distill.errors import BadInput
 from nemo_distill.recipe import Recipe, load_recipe
+from nemo_distill.recipe.loading import checked_again
 
 
 def distill(recipe: Recipe | str | os.PathLike[str], overrides: Sequence[str] = ()) -> Path:
@@ -17,6 +18,8 @@ def distill(recipe: Recipe | str | os.PathLike[str], overrides: Sequence[str] = 
         recipe = load_recipe(recipe, overrides)
     elif overrides:
         raise BadInput("overrides apply to a recipe file; give its path, or pass them to load_recipe")
+    else:
+        recipe = checked_again(recipe)
     from nemo_distill.workflows.run import run
 
     return run(recipe)

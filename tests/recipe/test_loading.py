@@ -1,12 +1,16 @@
 """From a file and overrides to a Recipe, and what may change between two starts of a run."""
 
+from pathlib import Path
+
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from nemo_distill import distill
 from nemo_distill.errors import BadInput
 from nemo_distill.recipe import load_recipe
 from nemo_distill.recipe.comparison import forbidden_changes
+from nemo_distill.recipe.loading import checked_again
 from nemo_distill.recipe.values import seconds
 from nemo_distill.recipe.yaml_file import dump_yaml
 
@@ -166,3 +170,14 @@ def test_any_override_is_applied_or_refused(load, key, value):
 )
 def test_what_may_change_when_a_run_continues(load, override, expected):
     assert forbidden_changes(load(), load(override)) == expected
+
+
+def test_what_a_program_assigns_is_checked_like_an_override(load, tmp_path):
+    recipe = load("loss.logits.temperature=2", "student.config.window_size=null", "slurm.options.exclusive=true")
+    assert checked_again(recipe) == recipe
+    recipe.output_dir, recipe.data.train = Path("other"), "c.jsonl"
+    assert checked_again(recipe).output_dir == str(tmp_path / "other")
+    assert checked_again(recipe).data.train == load("data.train=c.jsonl").data.train
+    recipe.optim.lr = -1
+    with pytest.raises(BadInput, match=r"^recipe: optim\.lr: must be greater than or equal to 0, not -1$"):
+        distill(recipe)
