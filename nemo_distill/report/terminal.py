@@ -24,8 +24,17 @@ def console(stderr: bool = False) -> Console:
     return made
 
 
-def _duration(seconds: float) -> str:
-    return str(datetime.timedelta(seconds=round(seconds)))
+class _Pace:
+    """Measured from the first count that it hears of, so that neither starting up nor resuming distorts it."""
+
+    def __init__(self, done: int) -> None:
+        self._done, self._then = done, time.monotonic()
+
+    def left(self, done: int, total: int) -> str:
+        if done <= self._done:
+            return ""
+        seconds = (time.monotonic() - self._then) / (done - self._done) * (total - done)
+        return f"  {datetime.timedelta(seconds=round(seconds))} left"
 
 
 class Display:
@@ -42,7 +51,8 @@ class Display:
         self._side: progress.TaskID | None = None
         self._training: progress.TaskID | None = None
         self._steps = 0
-        self._first: tuple[int, float] | None = None
+        self._side_pace = _Pace(0)
+        self._training_pace: _Pace | None = None
         self._last_line, self._labels = time.monotonic(), set[str]()
 
     def say(self, text: str) -> None:
@@ -55,10 +65,11 @@ class Display:
 
     def doing(self, label: str, done: int = 0, total: int | None = None, detail: str = "") -> None:
         """Show work other than a training step."""
-        detail = detail or (f"{done:,}/{total:,}" if total else "")
         self._end_side_work(unless=label)
         if self._side is None:
-            self._side = self._bars.add_task(label, total=total, detail=detail)
+            self._side, self._side_pace = self._bars.add_task(label, total=total, detail=""), _Pace(done)
+        if total:
+            detail = f"{done:,}/{total:,}{self._side_pace.left(done, total)}"
         self._bars.update(self._side, completed=done, detail=detail)
         self._plain(f"{label} {detail}".strip(), at_once=label not in self._labels)
         self._labels.add(label)
@@ -69,7 +80,7 @@ class Display:
             self._side = None
 
     def tokenising(self, name: str, tokens: int) -> None:
-        self.doing("Tokenising", detail=f"{name}: {tokens:,} tokens")
+        self.doing("Tokenising", detail=f"{name}: {tokens:,} tokens" if tokens else name)
 
     @contextlib.contextmanager
     def training(self, done: int, steps: int) -> Iterator[None]:
@@ -91,11 +102,10 @@ class Display:
 
     def _step(self, row: Row) -> None:
         assert self._training is not None
-        step, is_first = row["step"], self._first is None
-        first_step, then = self._first = self._first or (step, time.monotonic())
+        step, is_first = row["step"], self._training_pace is None
+        self._training_pace = self._training_pace or _Pace(step)
         detail = f"step {step}/{self._steps}  loss {row['loss']:.4f}  {row['tokens_per_second']:,.0f} tokens/s"
-        if not is_first:
-            detail += f"  {_duration((time.monotonic() - then) / (step - first_step) * (self._steps - step))} left"
+        detail += self._training_pace.left(step, self._steps)
         self._bars.update(self._training, completed=step, detail=detail)
         self._plain(detail, at_once=is_first or step == self._steps)
 
