@@ -56,7 +56,7 @@ def _facts(plan: Plan, fit: Fit) -> Iterator[tuple[str, object]]:
         tokens = plan.steps and plan.steps * train.global_batch_size * recipe.data.seq_length
         yield (
             "Length",
-            f"{about * bool(train.epochs)}{plan.steps:,} steps, up to {tokens:,} tokens"
+            f"{about * bool(train.epochs)}{plan.steps:,} step{'s' * (plan.steps != 1)}, up to {tokens:,} tokens"
             if tokens
             else f"{train.epochs} epochs",
         )
