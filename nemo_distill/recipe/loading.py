@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 from nemo_distill.errors import BadInput
 from nemo_distill.recipe.data import Source
 from nemo_distill.recipe.schema import Recipe
-from nemo_distill.recipe.values import CommandLineText, Section
+from nemo_distill.recipe.values import RESOLVED, CommandLineText, Section
 from nemo_distill.recipe.yaml_file import KeyPath, parse_yaml, read_mapping
 
 
@@ -28,17 +28,17 @@ def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
             places.setdefault(key[:length], f"{file}, override {override!r}")
     if document.get("name") is None:
         document["name"] = file.stem
-    return _validated(document, str(file.absolute().parent), places, str(file))
+    return _validated(document, {"folder": str(file.absolute().parent)}, places, str(file))
 
 
 def checked_again(recipe: Recipe) -> Recipe:
-    """A copy of a recipe that a program may have assigned to, with those values read as an override's would be."""
-    return _validated(recipe.model_dump(warnings=False), "", {}, "recipe")
+    """A copy of a recipe that a program may have assigned to. Relative paths are read as an override's would be."""
+    return _validated(recipe.model_dump(warnings=False), RESOLVED, {}, "recipe")
 
 
-def _validated(document: dict[str, Any], folder: str, places: dict[KeyPath, str], origin: str) -> Recipe:
+def _validated(document: dict[str, Any], context: dict[str, Any], places: dict[KeyPath, str], origin: str) -> Recipe:
     try:
-        return Recipe.model_validate(document, context={"folder": folder})
+        return Recipe.model_validate(document, context=context)
     except ValidationError as error:
         raise BadInput("\n".join(_describe(problem, places, origin) for problem in error.errors())) from None
 

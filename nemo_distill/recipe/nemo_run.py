@@ -6,6 +6,8 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
+from nemo_distill.recipe.values import RESOLVED
+
 
 def _settings(recipe: BaseModel) -> dict[str, Any]:
     return recipe.model_dump(mode="json", exclude_none=True, warnings=False)
@@ -22,7 +24,7 @@ def make_serialisable(kind: type[BaseModel]) -> None:
         serialization.register_node_traverser(
             kind,
             flatten_fn=lambda recipe: ((_settings(recipe),), None),
-            unflatten_fn=lambda values, _: kind.model_validate(values[0]),
+            unflatten_fn=lambda values, _: kind.model_validate(values[0], context=RESOLVED),
             path_elements_fn=lambda _: (daglish.Attr("settings"),),
         )
         # NeMo-Run also keeps each task as YAML, for people to read.

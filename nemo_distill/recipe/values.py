@@ -12,6 +12,7 @@ from nemo_distill.errors import suggestion
 
 HUB = "hf://"
 BUILTIN = "builtin://"
+RESOLVED = {"resolved": True}  # The context of a second reading, in which `${NAME}` in an absolute path is text.
 _PATH_LIKE = (str, Path, int)  # A folder may be called 2024.
 
 
@@ -19,7 +20,7 @@ class CommandLineText(str):
     """Text from an override: as a path, it is relative to the working directory."""
 
 
-def _expand(text: str) -> str:
+def _expand(text: str, info: ValidationInfo) -> str:
     def value(match: re.Match[str]) -> str:
         if match[1] not in os.environ:
             raise ValueError(f"the environment variable {match[1]} is not set; export it, or write the path out")
@@ -29,21 +30,23 @@ def _expand(text: str) -> str:
         raise ValueError("the path is empty")
     if "\0" in text:
         raise ValueError("the path holds a zero byte")
+    if info.context == RESOLVED and os.path.isabs(text):
+        return text
     return os.path.expanduser(re.sub(r"\$\{(\w+)\}", value, text))
 
 
 def input_path(value: Any, info: ValidationInfo) -> Any:
     if not isinstance(value, _PATH_LIKE):
         return value
-    text = _expand(str(value))
+    text = _expand(str(value), info)
     if text.startswith((HUB, BUILTIN)):
         return text
     base = "" if isinstance(value, CommandLineText) else (info.context or {}).get("folder", "")
     return os.path.abspath(os.path.join(base, text))
 
 
-def _output_path(value: Any) -> Any:
-    return os.path.abspath(_expand(str(value))) if isinstance(value, _PATH_LIKE) else value
+def _output_path(value: Any, info: ValidationInfo) -> Any:
+    return os.path.abspath(_expand(str(value), info)) if isinstance(value, _PATH_LIKE) else value
 
 
 def _template(value: Any, info: ValidationInfo) -> Any:

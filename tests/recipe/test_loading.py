@@ -181,3 +181,15 @@ def test_what_a_program_assigns_is_checked_like_an_override(load, tmp_path):
     recipe.optim.lr = -1
     with pytest.raises(BadInput, match=r"^recipe: optim\.lr: must be greater than or equal to 0, not -1$"):
         distill(recipe)
+
+
+@pytest.mark.parametrize("name", ["${HOME}", "${NOT_SET_ANYWHERE}"])
+def test_a_resolved_path_is_not_expanded_again(tmp_path, monkeypatch, name):
+    (folder := tmp_path / name).mkdir()
+    monkeypatch.chdir(folder)
+    (folder / "tiny.yaml").write_text(SMALLEST)
+    recipe = load_recipe("tiny.yaml", ["slurm.container=./image.sqsh"])
+    assert checked_again(recipe) == recipe
+    monkeypatch.setenv("RESULTS", "/results")
+    recipe.output_dir = "${RESULTS}/run"
+    assert checked_again(recipe).output_dir == "/results/run"

@@ -29,8 +29,9 @@ assert [task.recipe for task in tasks] == [load_recipe(file) for file in sys.arg
 
 
 def test_another_process_gets_the_same_recipes(tmp_path):
+    (folder := tmp_path / "${HOME}").mkdir()  # It becomes part of each output_dir, and must stay text there.
     for program in (WRITE, READ):
-        subprocess.run([sys.executable, "-c", program, *RECIPES], cwd=tmp_path, check=True)
-    assert [kept["name"] for kept in yaml.safe_load((tmp_path / "tasks.yaml").read_text())] == [
+        subprocess.run([sys.executable, "-c", program, *RECIPES], cwd=folder, check=True)
+    assert [kept["name"] for kept in yaml.safe_load((folder / "tasks.yaml").read_text())] == [
         file.stem for file in RECIPES
     ]
