@@ -17,7 +17,15 @@ from nemo_distill.recipe.yaml_file import KeyPath, parse_yaml, read_mapping
 
 def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
     """Read a recipe file. Raises `BadInput`, naming the file, line and key, if it is not valid."""
-    file = Path(path).expanduser()
+    return _load(Path(path).expanduser(), overrides, {})
+
+
+def load_stored(file: Path, overrides: Sequence[str]) -> Recipe:
+    """Read the recipe that a run wrote, whose paths are resolved already. Those of the overrides are not."""
+    return _load(file, overrides, RESOLVED)
+
+
+def _load(file: Path, overrides: Sequence[str], context: dict[str, Any]) -> Recipe:
     document, lines = read_mapping(file)
     document = _copied(document, str)
     places = {key: f"{file}:{line}" for key, line in lines.items()}
@@ -28,7 +36,7 @@ def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
             places.setdefault(key[:length], f"{file}, override {override!r}")
     if document.get("name") is None:
         document["name"] = file.stem
-    return _validated(document, {"folder": str(file.absolute().parent)}, places, str(file))
+    return _validated(document, context | {"folder": str(file.absolute().parent)}, places, str(file))
 
 
 def checked_again(recipe: Recipe) -> Recipe:

@@ -20,17 +20,18 @@ class CommandLineText(str):
     """Text from an override: as a path, it is relative to the working directory."""
 
 
-def _expand(text: str, info: ValidationInfo) -> str:
+def _expand(path: object, info: ValidationInfo) -> str:
     def value(match: re.Match[str]) -> str:
         if match[1] not in os.environ:
             raise ValueError(f"the environment variable {match[1]} is not set; export it, or write the path out")
         return os.environ[match[1]]
 
+    text = str(path)
     if not text.strip():
         raise ValueError("the path is empty")
     if "\0" in text:
         raise ValueError("the path holds a zero byte")
-    if info.context == RESOLVED and os.path.isabs(text):
+    if (info.context or {}).get("resolved") and os.path.isabs(text) and not isinstance(path, CommandLineText):
         return text
     return os.path.expanduser(re.sub(r"\$\{(\w+)\}", value, text))
 
@@ -38,7 +39,7 @@ def _expand(text: str, info: ValidationInfo) -> str:
 def input_path(value: Any, info: ValidationInfo) -> Any:
     if not isinstance(value, _PATH_LIKE):
         return value
-    text = _expand(str(value), info)
+    text = _expand(value, info)
     if text.startswith((HUB, BUILTIN)):
         return text
     base = "" if isinstance(value, CommandLineText) else (info.context or {}).get("folder", "")
@@ -46,7 +47,7 @@ def input_path(value: Any, info: ValidationInfo) -> Any:
 
 
 def _output_path(value: Any, info: ValidationInfo) -> Any:
-    return os.path.abspath(_expand(str(value), info)) if isinstance(value, _PATH_LIKE) else value
+    return os.path.abspath(_expand(value, info)) if isinstance(value, _PATH_LIKE) else value
 
 
 def _template(value: Any, info: ValidationInfo) -> Any:

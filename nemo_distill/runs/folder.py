@@ -10,7 +10,8 @@ from typing import Any
 
 from nemo_distill.errors import BadInput
 from nemo_distill.models.architecture import Architecture
-from nemo_distill.recipe import Recipe, load_recipe
+from nemo_distill.recipe import Recipe
+from nemo_distill.recipe.loading import load_stored
 from nemo_distill.recipe.yaml_file import dump_yaml
 from nemo_distill.runs.metrics import Metrics
 from nemo_distill.storage import draft_of, locked, read_versioned, remove_folder, write_file, write_json
@@ -78,7 +79,7 @@ class RunFolder:
         return locked(self.path / ".lock", f"another run is using {self.path}; wait for it, or set another output_dir")
 
     def recipe(self, *overrides: str) -> Recipe:
-        return load_recipe(self.path / "recipe.yaml", overrides)
+        return load_stored(self.path / "recipe.yaml", overrides)
 
     def write_recipe(self, recipe: Recipe) -> None:
         write_file(self.path / "recipe.yaml", recipe_text(recipe))

@@ -13,6 +13,7 @@ from nemo_distill.recipe.comparison import forbidden_changes
 from nemo_distill.recipe.loading import checked_again
 from nemo_distill.recipe.values import seconds
 from nemo_distill.recipe.yaml_file import dump_yaml
+from nemo_distill.runs.folder import RunFolder
 
 SMALLEST = """\
 teacher: {weights: "hf://org/big"}
@@ -193,3 +194,13 @@ def test_a_resolved_path_is_not_expanded_again(tmp_path, monkeypatch, name):
     monkeypatch.setenv("RESULTS", "/results")
     recipe.output_dir = "${RESULTS}/run"
     assert checked_again(recipe).output_dir == "/results/run"
+
+
+@pytest.mark.parametrize("name", ["${HOME}", "${NOT_SET_ANYWHERE}"])
+def test_a_run_reads_its_paths_as_it_stored_them(load, tmp_path, monkeypatch, name):
+    recipe, run = load(), RunFolder(tmp_path)
+    recipe.output_dir = recipe.student.weights = str(tmp_path / name)
+    run.write_recipe(recipe)
+    assert run.recipe() == recipe
+    monkeypatch.setenv("MODEL", "other")
+    assert run.recipe("student.weights=/models/${MODEL}").student.weights == "/models/other"
