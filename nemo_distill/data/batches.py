@@ -26,6 +26,7 @@ class MicroBatch:
     target_places: Array  # [N], in the stream
     per_target: PerTarget  # `labels`, `weights` and `channels` [N] at least
     token_count: int  # without padding
+    sequence_lengths: list[int] = dataclasses.field(default_factory=list)
 
 
 def _averaging_weights(sequences: list[Sequence], average: str) -> dict[Hashable, float]:
@@ -104,6 +105,7 @@ class Batcher:
         segments = [segment for sequence in group for segment in sequence.segments]
         spans = [len(segment.tokens) for segment in segments] if self.isolate_documents else [s.length for s in group]
         batch = self.stream(segments, spans, length, weights)
+        batch.sequence_lengths = [sequence.length for sequence in group]
         if lookup and (found := [lookup(sequence) for sequence in group]):
             batch.per_target |= {name: np.concatenate([item[name] for item in found]) for name in found[0]}
         return batch

@@ -128,6 +128,10 @@ class Sequence:
         return self.source.segments(self.index, self.with_context)
 
     @property
+    def target_count(self) -> int:
+        return sum(segment.target_count for segment in self.segments)
+
+    @property
     def length(self) -> int:
         if self.with_context:
             return sum(len(segment.tokens) for segment in self.segments)

@@ -89,7 +89,8 @@ def rank_config(
         "deallocate_pipeline_outputs": not layout.virtual_pipeline,  # It would free a tensor that is still being sent.
         "moe_token_dispatcher_type": "alltoall" if fused else "allgather",
         "moe_grouped_gemm": fused and experts and dtype == torch.bfloat16,
-        "moe_router_load_balancing_type": "aux_loss" if shape.moe_aux_loss_coeff else "none",
+        "moe_router_load_balancing_type": "none",  # Our router has these two terms in its own form.
+        "moe_z_loss_coeff": None,
         # A recomputed layer gets its weights back without their attributes, and then reports no gradient for them.
         "gradient_accumulation_fusion": not recomputes,
         "apply_query_key_layer_scaling": False,  # for fp16 alone; Transformer Engine refuses it otherwise

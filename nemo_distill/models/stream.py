@@ -16,6 +16,7 @@ from nemo_distill.data.batches import MicroBatch
 from nemo_distill.data.rows import Array
 from nemo_distill.portable.documents import Documents, moved, own_ranges
 from nemo_distill.portable.fused import rotary_table
+from nemo_distill.portable.router import Balancing
 
 
 @dataclasses.dataclass
@@ -33,7 +34,10 @@ class Stream:
     is_token: Tensor  # [t]: not padding
 
     @classmethod
-    def of(cls, batch: MicroBatch, sequence_parallel: bool, device: torch.device) -> "Stream":
+    def of(
+        cls, batch: MicroBatch, sequence_parallel: bool, device: torch.device, step_size: tuple[int, int] | None = None
+    ) -> "Stream":
+        """`step_size` is the global batch's count of tokens and of targets, for routers that have a loss."""
         on_device = functools.partial(moved, device=device)
         context, tensor = parallel_state.get_context_parallel_group(), parallel_state.get_tensor_model_parallel_group()
         ranges = own_ranges(len(batch.tokens), context.rank(), context.size())
@@ -43,10 +47,14 @@ class Stream:
         size = len(own) // tensor.size() if sequence_parallel else len(own)
         first = size * tensor.rank() if sequence_parallel else 0
         sharded = slice(*np.searchsorted(places, [first, first + size]).tolist())
+        documents = Documents.of(batch.boundaries, ranges, device)
+        if step_size:
+            sequence_t = np.searchsorted(np.cumsum(batch.sequence_lengths), own[first : first + size], side="right")
+            documents.balancing = Balancing(on_device(sequence_t), len(batch.sequence_lengths), *step_size)
         return cls(
             tokens=on_device(batch.tokens[None, own]),
             positions=on_device(batch.positions[None, own]),
-            documents=Documents.of(batch.boundaries, ranges, device),
+            documents=documents,
             places=on_device(places),
             per_target={name: on_device(values[numbers]) for name, values in batch.per_target.items()},
             target_numbers=numbers,

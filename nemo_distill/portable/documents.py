@@ -9,6 +9,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from nemo_distill.data.rows import Array
+from nemo_distill.portable.router import Balancing
 
 
 def moved(array: Array, device: torch.device) -> Tensor:
@@ -37,6 +38,8 @@ class Documents(PackedSeqParams):
     """This rank's tokens in order, as (document, start, end) within the document."""
     key_ranges: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     """The parts of the whole stream that, end to end, are the pieces' keys."""
+    balancing: Balancing | None = None
+    """In training, if the student's routers have a loss. Layers get no other object of the micro-batch."""
 
     @classmethod
     def of(cls, boundaries: list[int], ranges: list[tuple[int, int]], device: torch.device) -> "Documents":

@@ -3,11 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.moe import moe_layer
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
@@ -18,6 +20,7 @@ from nemo_distill.portable.documents import Documents
 from nemo_distill.portable.engine import engine_attention, has_transformer_engine
 from nemo_distill.portable.fused import apply_rope
 from nemo_distill.portable.norms import Norm, NormLinear
+from nemo_distill.portable.router import Router
 
 
 def recomputed(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -72,9 +75,18 @@ class StreamAttention(SelfAttention):
 class Layer(TransformerLayer):
     recompute = False
 
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        with mock.patch.object(moe_layer, "TopKRouter", Router):  # Megatron's spec has no place for the router.
+            super().__init__(*arguments, **options)
+
     def forward(self, *arguments: Any, **options: Any) -> Any:
         if self.recompute and self.training:
-            return recomputed(super().forward, *arguments, **options)
+            return recomputed(self._forward, *arguments, **options)
+        return self._forward(*arguments, **options)
+
+    def _forward(self, *arguments: Any, **options: Any) -> Any:
+        if self.config.num_moe_experts:
+            self.mlp.router.balancing = options["packed_seq_params"].balancing if self.training else None
         return super().forward(*arguments, **options)
 
 

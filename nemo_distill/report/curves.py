@@ -17,6 +17,8 @@ _TERMS = {
     "logits_loss": "Logits term",
     "lm_loss": "Label term",
     "hidden_loss": "Hidden-state term",
+    "load_balancing_loss": "Experts' load balancing",
+    "z_loss": "Routers' z-loss",
     "l1_loss": "Adapters' L1 norm",
 }
 

@@ -73,6 +73,8 @@ class Blueprint:
         for layer in student.decoder.layers:
             layer.recompute = job.recipe.train.recompute == "full"
             layer.self_attention.recompute = job.recipe.train.recompute == "selective"
+            if job.student.shape.num_moe_experts:
+                layer.mlp.router.weights = job.router_weights
         return Distiller.of(
             student, teacher, self.pairs, self.slots, bool(job.student.shape.num_labels), job.recipe.seed
         )
@@ -228,11 +230,11 @@ class Rank:
         self.strategy.setup(self.trainer)
         return self
 
-    def any_wishes(self, wish: bool) -> bool:
-        """Whether this rank or any other has the wish."""
-        votes = torch.full((), float(wish), device=self.strategy.root_device)
+    def any_wishes(self, *wishes: bool) -> list[bool]:
+        """For each wish, whether this rank or any other has it."""
+        votes = torch.stack([torch.full((), float(wish), device=self.strategy.root_device) for wish in wishes])
         torch.distributed.all_reduce(votes)
-        return bool(votes)
+        return list(map(bool, votes.tolist()))
 
     def use(self, head: Head, with_teacher: bool) -> None:
         self.module.blueprint.head, self.module.blueprint.with_teacher = head, with_teacher

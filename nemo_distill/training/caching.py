@@ -23,13 +23,9 @@ from nemo_distill.training.assembly import Rank
 from nemo_distill.training.feed import Feed
 
 
-def _target_count(sequence: Sequence) -> int:
-    return sum(segment.target_count for segment in sequence.segments)
-
-
 def _uniform(sequence: Sequence) -> PerTarget:
     """A number in [0, 1) for each target, which depends on its place in the data alone."""
-    return {"uniform": (scrambled(np.arange(_target_count(sequence)), sequence.number) >> np.uint64(11)) / 2.0**53}
+    return {"uniform": (scrambled(np.arange(sequence.target_count), sequence.number) >> np.uint64(11)) / 2.0**53}
 
 
 class _Recorder:
@@ -77,7 +73,7 @@ def _make_shards(rank: Rank, cache: TeacherCache, split: str, shards: list[int])
     place = parallel_state.get_data_parallel_rank()
     writes = rank.strategy.chunks[-1].post_process and parallel_state.get_tensor_and_context_parallel_rank() == 0
     if writes and place < len(shards):
-        cache.write(split, shards[place], [_target_count(sequence) for sequence in by_rank[place]], recorder.parts)
+        cache.write(split, shards[place], [sequence.target_count for sequence in by_rank[place]], recorder.parts)
 
 
 def fill_cache(job: Job, cache: TeacherCache, deadline: float) -> None:
@@ -94,5 +90,5 @@ def fill_cache(job: Job, cache: TeacherCache, deadline: float) -> None:
             with clock.timing("round"):
                 _make_shards(rank, cache, split, now := shards[start : start + job.layout.data])
             done += len(now)
-            if rank.any_wishes(clock.must_stop()) and done < total:
+            if any(rank.any_wishes(clock.must_stop())) and done < total:
                 raise Stopped(f"Stopped with {done} of {total} shards written. The same command continues the cache.")

@@ -20,8 +20,9 @@ class Feed:
         self.batch_size = self._train.global_batch_size
         self._lookup = functools.partial(job.cache.read, split) if job.cache else lookup
         self._split = split
+        self.streams: list[Stream] = []
         self.tokens_in_step = 0
-        """Of the step that `training_steps` gave last, on all ranks."""
+        """These two are of the step that `training_steps` gave last; the tokens are those of all ranks."""
 
     @functools.cached_property
     def batcher(self) -> Batcher:
@@ -48,7 +49,7 @@ class Feed:
 
     def step_sequences(self, step: int) -> list[Sequence]:
         """The global batch of a step, counted from 1. A run of `epochs` ends with a short one."""
-        corpus, end = self._job.corpus, step * self.batch_size
+        corpus, end = self._job.corpus, step * self.batch_size - self._job.shortfall
         last = min(end, corpus.sequences_in(self._train.epochs)) if self._train.epochs else end
         return corpus.in_training_order(self._job.recipe.seed, end - self.batch_size, last)
 
@@ -56,15 +57,17 @@ class Feed:
         if device.type == "cuda":  # A new thread would pin memory through the first GPU.
             torch.cuda.set_device(device)
         sequences, in_parts = self.step_sequences(step), self._job.layout.sequence
-        streams = [Stream.of(batch, in_parts, device) for batch in self.forward_batches(sequences)]
-        return sum(sequence.length for sequence in sequences), streams
+        tokens = sum(sequence.length for sequence in sequences)
+        size = (tokens, sum(sequence.target_count for sequence in sequences)) if self._job.router_weights else None
+        return tokens, [Stream.of(batch, in_parts, device, size) for batch in self.forward_batches(sequences)]
 
     def training_steps(self, steps: range, device: torch.device) -> Iterator[list[Stream]]:
         """Each step's micro-batches on the device. A thread prepares the next step's while one runs."""
         with ThreadPoolExecutor(1, "prefetch") as thread:
-            ahead = thread.submit(self._prepared, steps[0], device)
             for step in steps:
-                self.tokens_in_step, streams = ahead.result()
+                if step == steps[0]:
+                    ahead = thread.submit(self._prepared, step, device)
+                self.tokens_in_step, self.streams = ahead.result()
                 if step + 1 in steps:
                     ahead = thread.submit(self._prepared, step + 1, device)
-                yield streams
+                yield self.streams

@@ -5,22 +5,26 @@ The host waits for the device twice in a step: for the gradient's norm, and for 
 
 import math
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import lightning.pytorch as pl
 import torch
 from megatron.core import parallel_state, tensor_parallel
+from torch import Tensor
 
 from nemo_distill.errors import RunFailed, Stopped
 from nemo_distill.launch import channel
 from nemo_distill.launch.clock import Clock, listen_for_stop
 from nemo_distill.plan.job import Job
+from nemo_distill.plan.schedule import learning_rate
 from nemo_distill.runs.folder import RunFolder
 from nemo_distill.training.assembly import Rank
 from nemo_distill.training.checkpoints import Checkpointer, gather_parameters
+from nemo_distill.training.diagnosis import cause_of_nan
 from nemo_distill.training.feed import Feed
 from nemo_distill.training.loss import TrainingLoss
-from nemo_distill.training.optimizer import Optimizer, learning_rate
+from nemo_distill.training.optimizer import Optimizer
 from nemo_distill.training.peak import PeakMemory
 from nemo_distill.training.validation import validate
 
@@ -38,7 +42,7 @@ class _Steps(pl.Callback):
         self._rank.strategy.optimizers[0].reload_model_params()
         if self._step:
             self._checkpointer.restore(self._step)
-        else:
+        if not self._step or self._rank.job.validates_first:
             self._validate()
 
     def on_train_batch_start(self, *_: Any) -> None:
@@ -55,29 +59,27 @@ class _Steps(pl.Callback):
         step, train, is_last = self._step, self._recipe.train, self._step == self._steps
         self._clock.seconds["step"] = time.perf_counter() - self._started
         means, sums = self._loss.tally.exchange(
-            stop=self._clock.must_stop(), writing=self._checkpointer.is_writing, l1_norm=self._optimizer.l1_norm
+            stop=self._clock.must_stop(), writing=self._checkpointer.is_writing, **self._penalties()
         )
-        row = self._train_row(means, sums["l1_norm"])
+        row = self._train_row(means, sums)
         if not math.isfinite(row["loss"] + row["grad_norm"]):
-            self._checkpointer.finish()
-            last = max(self._folder.checkpoint_steps(), default=None)
-            raise RunFailed(
-                f"step {step}: the loss is {row['loss']} and the gradient's norm {row['grad_norm']}, so the run stops. "
-                f"{f'The checkpoint of step {last} is kept' if last else 'No checkpoint was saved yet'}. "
-                "Lower optim.lr, or look at the weights and the data."
-            )
+            self._fail(f"the loss is {row['loss']} and the gradient's norm {row['grad_norm']}", updates=step - 1)
         self._record("train", row)
         if not sums["writing"]:
             self._checkpointer.commit()
         stop = bool(sums["stop"]) and not is_last
-        if step % (train.eval_every or 1) == 0 or is_last:
+        # A validation can be long, so it comes after the save. One that a stop cuts short is made at the resume.
+        if is_saved := stop or is_last or step % (train.save_every or 1) == 0:
+            self._checkpointer.save(step, self._rank.job.saves_in_background and not (stop or is_last))
+        if is_last:
             self._validate()
-            stop = not is_last and self._rank.any_wishes(stop or self._clock.must_stop())
-        if stop or is_last or step % (train.save_every or 1) == 0:
-            in_background = self._rank.job.saves_in_background and not (stop or is_last)
-            self._checkpointer.save(step, in_background)
+        elif not stop and step % (train.eval_every or 1) == 0:
+            stop = not self._validate(self._must_stop) or self._must_stop()
+            if stop and not is_saved:
+                self._checkpointer.save(step, in_background=False)
         self._clock.seconds["save"] = self._checkpointer.seconds_to_stop or self._clock.seconds["save"]
         if stop:
+            self._checkpointer.finish()
             raise Stopped(
                 f"Stopped after step {step} of {self._steps}, with a checkpoint. The same command continues the run."
             )
@@ -85,10 +87,35 @@ class _Steps(pl.Callback):
     def on_exception(self, _trainer: Any, _module: Any, exception: BaseException) -> None:
         channel.fail(exception)  # before Lightning tidies up, which may wait for ranks that have not failed
 
-    def _train_row(self, means: dict[str, Any], l1_norm: float) -> dict[str, Any]:
-        row = {"loss": 0.0} | means
-        if (lora := self._recipe.student.lora) and lora.l1:
-            row |= {"loss": row["loss"] + lora.l1 * l1_norm, "l1_loss": l1_norm}
+    def _must_stop(self) -> bool:
+        """Asks all ranks during a validation, and names a checkpoint that they have written meanwhile."""
+        stop, writing = self._rank.any_wishes(self._clock.must_stop(), self._checkpointer.is_writing)
+        if not writing:
+            self._checkpointer.commit()
+        return stop
+
+    def _fail(self, symptom: str, updates: int) -> NoReturn:
+        self._checkpointer.finish()
+        last = max(self._folder.checkpoint_steps(), default=None)
+        raise RunFailed(
+            f"step {self._step}: {symptom}, so the run stops. "
+            f"{f'The checkpoint of step {last} is kept' if last else 'No checkpoint was saved yet'}. "
+            + cause_of_nan(self._rank, updates)
+        )
+
+    def _penalties(self) -> dict[str, Tensor | float]:
+        """This rank's part of the terms that belong to no target token."""
+        parts: dict[str, Tensor | float] = dict.fromkeys(self._rank.job.router_weights, 0.0)
+        for batch in filter(None, (stream.documents.balancing for stream in self._feed.streams)):
+            for (name, _layer), term in batch.terms.items():
+                parts[name] = parts[name] + term
+        return parts | {"l1_loss": self._optimizer.l1_norm}
+
+    def _train_row(self, means: dict[str, Any], sums: dict[str, float]) -> dict[str, Any]:
+        row, lora = {"loss": 0.0} | means, self._recipe.student.lora
+        for name, weight in (self._rank.job.router_weights | {"l1_loss": lora.l1 if lora else 0.0}).items():
+            if weight:
+                row |= {"loss": row["loss"] + weight * sums[name], name: sums[name]}
         if "logits_loss" in row and self._rank.job.targets_from != "teacher":
             row["logits_from"] = self._rank.job.targets_from
         elif self._recipe.loss.logits.top_k:
@@ -96,10 +123,18 @@ class _Steps(pl.Callback):
         speed = self._feed.tokens_in_step / (time.perf_counter() - self._started)
         return row | {"grad_norm": self._rank.strategy.grad_norm, "lr": self._rate, "tokens_per_second": speed}
 
-    def _validate(self) -> None:
+    def _validate(self, gives_way: Callable[[], bool] = lambda: False) -> bool:
+        """Whether it came to its end."""
         with self._clock.timing("validation"):
             gather_parameters(self._rank.strategy)
-            self._record("validation", validate(self._rank))
+            figures = validate(self._rank, gives_way)
+        if figures is None:
+            return False
+        for name in ("student_ce", "mse"):
+            if not math.isfinite(figures.get(name, 0)):
+                self._fail(f"validation's {name} is {figures[name]}", updates=self._step)
+        self._record("validation", figures)
+        return True
 
     def _record(self, split: str, figures: dict[str, Any]) -> None:
         if self._rank.strategy.is_global_zero:

@@ -47,6 +47,10 @@ def twin_of(shape: Architecture, layout: Layout, is_teacher: bool) -> Architectu
     )
 
 
+def _without_router_noise(config: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in config.items() if name not in ("moe_z_loss_coeff", "moe_input_jitter_eps")}
+
+
 def global_batch_size(case: Case, layout: Layout) -> int:
     """Gradients accumulate, and a pipeline fills."""
     return min(case.recipe.train.micro_batch_size, 2) * layout.data * max(2, layout.pipeline)
@@ -60,7 +64,7 @@ def twin_recipe(case: Case, layout: Layout, precision: str, inputs: Path, output
         if shape is None:
             continue
         twin = twin_of(shape, layout, owner == "teacher")
-        models[owner] = {"weights": str(inputs / owner), "config": dict(shape.other)}
+        models[owner] = {"weights": str(inputs / owner), "config": _without_router_noise(shape.other)}
         if cache := given.get(owner, {}).get("cache"):
             models[owner]["cache"] = cache | {"path": str(inputs / f"cache-{precision}"), "k": _ENTRIES}
         if twin.num_moe_experts and precision == "bf16":  # Rounding would send some tokens to other experts.
