@@ -1,34 +1,50 @@
 """A rank's end of the line to its launcher."""
 
 import contextlib
-import errno
 import os
 import re
 import sys
-import tempfile
+import threading
+import time
 import traceback
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import NoReturn
 
 from nemo_distill.errors import DistillError, RunFailed
-from nemo_distill.launch.messages import Failed
-from nemo_distill.storage import home
+from nemo_distill.launch.messages import Alive, Failed
+from nemo_distill.storage import full_disk, home
 
 TIMED_OUT = "It waited too long for another rank. If that one was only slow, raise parallel.timeout."
+_BEAT_SECONDS = 2
 
 _line: Connection
 _log = ""
+_sending = threading.Lock()
 
 
-def connect(line: Connection, log: str) -> None:
+def connect(line: Connection, log: str, rank: int) -> None:
     global _line, _log
     _line, _log = line, log
+    threading.Thread(target=_beat, args=(rank,), name="heartbeat", daemon=True).start()
+
+
+def _send(message: object) -> None:
+    with _sending:
+        _line.send(message)
+
+
+def _beat(rank: int) -> None:
+    with contextlib.suppress(OSError):
+        while True:
+            _send(Alive(rank))
+            time.sleep(_BEAT_SECONDS)
 
 
 def report(event: object) -> None:
     """Tell the user of progress or of a row of metrics. The first rank speaks for all."""
     if os.environ["RANK"] == "0":
-        _line.send(event)
+        _send(event)
 
 
 def end(outcome: object) -> NoReturn:
@@ -36,26 +52,9 @@ def end(outcome: object) -> NoReturn:
     with contextlib.suppress(OSError, EOFError):
         sys.stdout.flush()
     with contextlib.suppress(OSError, EOFError):
-        _line.send(outcome)
+        _send(outcome)
         _line.recv()
     os._exit(0)
-
-
-def _full_disk() -> RunFailed | None:
-    """Found by trying, as torch reports a full disk as an "iostream error", and free space says nothing of a quota."""
-    for folder in (os.path.dirname(_log), home()):
-        try:
-            with tempfile.TemporaryFile(dir=folder) as probe:
-                probe.write(os.urandom(1 << 20))
-                probe.flush()
-                os.fsync(probe.fileno())
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                return RunFailed(
-                    f"cannot write to {folder}: {error.strerror}. Make room, and the same command goes on from what "
-                    "was saved."
-                )
-    return None
 
 
 def fail(error: BaseException) -> NoReturn:
@@ -65,7 +64,9 @@ def fail(error: BaseException) -> NoReturn:
         lines = f"{type(error).__name__}: {error}".strip().splitlines()
         summary = " ".join(lines[:1] + lines[1:][-1:])[:600]
         advice = f"\n{TIMED_OUT}" * bool(re.search("timed out|timeout", summary, re.IGNORECASE))
-        error = _full_disk() or RunFailed(
-            f"rank {os.environ['RANK']} failed: {summary}{advice}\nThe traceback is in {_log}"
+        error = (
+            full_disk(Path(_log).parent)
+            or full_disk(home())
+            or RunFailed(f"rank {os.environ['RANK']} failed: {summary}{advice}\nThe traceback is in {_log}")
         )
     end(Failed(error))

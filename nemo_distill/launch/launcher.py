@@ -1,6 +1,7 @@
 """Runs functions on ranks, and turns their outcomes into one."""
 
 import contextlib
+import math
 import pickle
 import time
 from collections.abc import Callable, Iterator
@@ -8,13 +9,14 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from nemo_distill.errors import DistillError, RunFailed
+from nemo_distill.errors import DistillError, RunFailed, Stopped
 from nemo_distill.launch import meeting
 from nemo_distill.launch.follower import Farewell, StopWanted, follow, own_ranks
 from nemo_distill.launch.local import LocalRanks
-from nemo_distill.launch.messages import Call, Failed, Finished, Notice, Started
-from nemo_distill.launch.stopping import on_stop_signal, stop_at_once
+from nemo_distill.launch.messages import Alive, Call, Failed, Finished, Notice, Started
+from nemo_distill.launch.stopping import Interrupted, on_stop_signal, stop_at_once, stoppable
 from nemo_distill.launch.tasks import Task, this_task
+from nemo_distill.launch.watch import Watch
 
 Listener = Callable[[object], None]
 _ECHO_SECONDS = 0.3
@@ -23,12 +25,19 @@ _LINGERING: list[Connection] = []
 
 
 class Launcher:
-    def __init__(self, logs: Path, task: Task | None = None, followers: dict[int, Connection] | None = None) -> None:
-        self.logs, self.task, self._followers = logs, task, followers or {}
+    def __init__(
+        self,
+        logs: Path,
+        task: Task | None = None,
+        followers: dict[int, Connection] | None = None,
+        timeout: float = math.inf,
+    ) -> None:
+        """`timeout` is how long a frozen rank is waited for."""
+        self.logs, self.task, self._followers, self._timeout = logs, task, followers or {}, timeout
 
-    def alone(self, function: str, *arguments: object) -> Any:
+    def alone(self, function: str, *arguments: object, listener: Listener = lambda event: None) -> Any:
         """Run a function that needs the stack in one CPU process of this machine."""
-        return Launcher(self.logs).on_ranks(function, arguments, "cpu", 1, 1, lambda event: None)
+        return Launcher(self.logs, timeout=self._timeout).on_ranks(function, arguments, "cpu", 1, 1, listener)
 
     def on_ranks(
         self,
@@ -81,10 +90,11 @@ class Launcher:
         wishes: list[StopWanted] = []
         results: list[object] = []
         failures: list[Failed] = []
-        until = float("inf")
+        until, watch = math.inf, Watch(self._timeout)
         with on_stop_signal(lambda: wishes.append(StopWanted())):
             while len(results) < count and time.monotonic() < until:
                 for message in self._messages(ranks, timeout=0.05):
+                    watch.heard(message)
                     if isinstance(message, Finished):
                         results.append(message.result)
                     elif isinstance(message, Failed):
@@ -92,7 +102,7 @@ class Launcher:
                         until = min(until, time.monotonic() + _ECHO_SECONDS * (count > 1))
                     elif isinstance(message, StopWanted):
                         wishes.append(message)
-                    elif not isinstance(message, Started):
+                    elif not isinstance(message, Started | Alive):
                         listener(message)
                 if wishes and not (can_stop and ranks.have_started):
                     stop_at_once()
@@ -101,6 +111,9 @@ class Launcher:
                     ranks.ask_to_stop()
                     self._tell(wishes[0])
                     wishes.clear()
+                    watch.stop_was_asked()
+                for notice in watch.look():
+                    listener(notice)
         if failures:
             raise max(failures, key=lambda failure: failure.died).error
         return next((result for result in results if result is not None), None)
@@ -109,11 +122,12 @@ class Launcher:
 @contextlib.contextmanager
 def _leading(task: Task | None, logs: Path, timeout: float) -> Iterator[Launcher]:
     followers = meeting.await_followers(task, timeout) if task and task.count > 1 else {}
-    launcher = Launcher(logs, task, followers)
+    launcher = Launcher(logs, task, followers, timeout)
     try:
         yield launcher
     except BaseException as error:
-        launcher._tell(Farewell(type(error) if isinstance(error, DistillError) else RunFailed))
+        kind = Stopped if isinstance(error, Interrupted) else type(error)
+        launcher._tell(Farewell(kind if issubclass(kind, DistillError) else RunFailed))
         _LINGERING.extend(followers.values())
         raise
     launcher._tell(Farewell(None))
@@ -125,7 +139,7 @@ def lead(work: Callable[[Launcher], object], logs: Path, timeout: float) -> None
     The tasks wait for each other for `timeout` seconds.
     """
     task = this_task()
-    with on_stop_signal(stop_at_once):
+    with stoppable():
         if task and task.number:
             return follow(task, timeout)
         with _leading(task, logs, timeout) as launcher:

@@ -49,6 +49,13 @@ class Started:
 
 
 @dataclasses.dataclass(frozen=True)
+class Alive:
+    """A heartbeat."""
+
+    rank: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Finished:
     result: object
 

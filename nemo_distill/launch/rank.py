@@ -100,7 +100,7 @@ def live(line: Connection, server: int) -> NoReturn:
         line.send(Started(os.getpid()))
         call, rank, threads, environment, folder, search_path = line.recv()
         log = f"{call.log_stem}-rank{rank}.log"
-        channel.connect(line, log)
+        channel.connect(line, log, rank)
         try:
             _take_environment(call, rank, environment)
             os.chdir(folder)

@@ -10,8 +10,12 @@ from nemo_distill.errors import Stopped
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
-def stop_at_once(*_: object) -> None:
-    raise Stopped("Stopped. The same command goes on from what was saved.")
+class Interrupted(BaseException):
+    """No `Exception`, which a library that is at work when the signal comes might catch, and report as its own."""
+
+
+def stop_at_once() -> None:
+    raise Interrupted
 
 
 @contextlib.contextmanager
@@ -33,3 +37,13 @@ def on_stop_signal(react: Callable[[], None]) -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler or signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def stoppable() -> Iterator[None]:
+    """A signal ends the block at once, with `Stopped`."""
+    try:
+        with on_stop_signal(stop_at_once):
+            yield
+    except Interrupted:
+        raise Stopped("Stopped. The same command goes on from what was saved.") from None

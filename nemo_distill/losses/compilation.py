@@ -57,7 +57,9 @@ class Compiler:
             except (TorchDynamoException, FailOnRecompileLimitHit, exc.InvalidCxxCompiler) as error:
                 self._works = False
                 cause = str(error).strip().partition("\n")[0][:120]
-                log.warning("Kernels run uncompiled, which is slower; torch.compile needs a C++ compiler (%s)", cause)
+                lacks = isinstance(getattr(error, "inner_exception", error), exc.InvalidCxxCompiler)
+                problem = "needs a C++ compiler" if lacks else f"failed with {type(error).__name__}"
+                log.warning("Kernels run uncompiled, which is slower; torch.compile %s (%s)", problem, cause)
         return _eagerly(function, *arguments)
 
     def _call_compiled(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Protocol, Self
 
 from nemo_distill.errors import BadInput, Stopped
+from nemo_distill.launch.stopping import Interrupted
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.schema import Wandb
 from nemo_distill.runs.folder import RunFolder
@@ -136,7 +137,7 @@ class Trackers:
         while self._open:
             name, tracker = self._open.popitem()
             with self._surviving(name):
-                tracker.close(failed=not isinstance(error, Stopped | None))
+                tracker.close(failed=not isinstance(error, Stopped | Interrupted | None))
 
     @contextlib.contextmanager
     def _surviving(self, name: str) -> Iterator[None]:

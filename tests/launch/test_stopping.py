@@ -1,5 +1,6 @@
 """Signals, time limits and failures, with the launcher in this process."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -8,6 +9,9 @@ import time
 
 import pytest
 
+from nemo_distill.errors import Stopped
+from nemo_distill.launch import watch
+from nemo_distill.launch.stopping import stoppable
 from tests.launch.processes import ranks_of, started_with, steps_done, until, while_training
 from tests.launch.runs import ENDLESS, recipe_of
 from tests.trial import Trial
@@ -47,6 +51,37 @@ def test_a_second_ctrl_c_does_not_wait(endless, capsys):
         assert endless.command("run") == 75
     assert not endless.folder.checkpoint_steps()
     assert not ranks_of(endless)
+
+
+def test_a_frozen_rank_is_named_and_a_signal_or_the_timeout_ends_the_run(endless, capsys, monkeypatch):
+    monkeypatch.setattr(watch, "FROZEN_SECONDS", 5)
+
+    def freeze_and_signal():
+        os.kill(ranks_of(endless)[1], signal.SIGSTOP)
+        until(lambda: "No sign of life from rank 1" in capsys.readouterr().out)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    with while_training(endless, freeze_and_signal):
+        assert endless.command("run") == 75
+    assert not ranks_of(endless)
+    endless.folder.metrics.path.unlink()
+    with while_training(endless, lambda: os.kill(ranks_of(endless)[0], signal.SIGSTOP)):
+        assert endless.command("run", "parallel.devices=1", "parallel.timeout=5s") == 1
+    assert "more than parallel.timeout" in capsys.readouterr().err
+
+
+def test_a_signal_while_the_command_line_is_imported_gives_75(endless):
+    command = [sys.executable, "-X", "importtime", "-m", "nemo_distill", "run", endless.file]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as launcher:
+        assert any("typer" in line or "pydantic" in line for line in launcher.stderr)
+        launcher.terminate()
+        assert "Stopped." in launcher.stderr.read()
+    assert launcher.returncode == 75
+
+
+def test_no_library_can_take_a_signal_for_an_error_of_its_own():
+    with pytest.raises(Stopped), stoppable(), contextlib.suppress(Exception):
+        signal.raise_signal(signal.SIGTERM)
 
 
 def test_the_time_limit_and_the_end_of_the_allocation_save(endless, capsys, monkeypatch):

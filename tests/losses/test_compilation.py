@@ -79,7 +79,15 @@ def test_without_a_compiler_it_says_so_once_and_goes_on(tmp_path, caplog):
         for divergence in ("forward_kl", "jsd"):
             check(layers(rows=77) | {"compile": True, "divergence": divergence, "chunk_size": 4})
     (notice,) = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
-    assert "uncompiled" in notice and "\n" not in notice
+    assert "uncompiled" in notice and "needs a C++ compiler" in notice and "\n" not in notice
+
+
+def test_another_failure_to_compile_is_not_blamed_on_the_compiler(caplog):
+    def branching(logits):
+        return logits + 1 if logits.sum() > 0 else logits
+
+    assert compilation.tuned(branching, compile=True)(torch.ones(2, 3)).sum() == 12
+    assert "torch.compile failed with" in caplog.text and "C++" not in caplog.text
 
 
 def test_a_toy_is_not_compiled(monkeypatch):
