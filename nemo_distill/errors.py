@@ -1,7 +1,9 @@
 """The three ways in which a command ends other than well, each with its exit code."""
 
 import difflib
+import re
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class DistillError(Exception):
@@ -20,6 +22,19 @@ class BadInput(DistillError, ValueError):
     exit_code = 2
 
 
+class Damaged(BadInput):
+    """A stored file is not as it was written. What can be made again is, and the user then never sees this."""
+
+    file: Path
+    fault: str
+
+    @classmethod
+    def of(cls, file: Path, fault: str, remedy: str = "restore it from a copy") -> "Damaged":
+        error = cls(f"{file} is damaged ({fault}); {remedy}")
+        error.file, error.fault = file, fault
+        return error
+
+
 class Stopped(DistillError):
     """The work stopped early, and the same command continues it."""
 
@@ -32,6 +47,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(word.lower(), names, n=1):
         return f"did you mean {close[0]!r}?"
     return f"use one of {listing(names, most=24)}"
+
+
+def printable(text: str) -> str:
+    """Control characters are shown, so that users' text cannot steer the terminal."""
+    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 def listing(items: Iterable[object], most: int = 6) -> str:

@@ -1,18 +1,21 @@
-"""Files that are whole or absent, and results that are built once and shared between runs."""
+"""Files that are whole or absent, their digests, and locks."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
+import re
 import shutil
+import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from nemo_distill.errors import BadInput
+from nemo_distill.errors import BadInput, Damaged, RunFailed
 
 
 def home() -> Path:
@@ -42,17 +45,37 @@ def digest_content(content: bytes) -> str:
     return digest([xxhash.xxh3_128_hexdigest(content)])
 
 
+def remembered(note: Path) -> str | None:
+    """The digest that a note in `home` holds, unless the note is missing or damaged."""
+    with contextlib.suppress(FileNotFoundError):
+        if re.fullmatch(rb"[0-9a-f]{32}", content := note.read_bytes()):
+            return content.decode()
+    return None
+
+
 def _digest_file(path: Path) -> str:
     stat = path.stat()
     memo = home() / "digests" / digest(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    if memo.exists():
-        return memo.read_text()
+    if known := remembered(memo):
+        return known
     state = xxhash.xxh3_128()
     with path.open("rb") as file:
         while block := file.read(1 << 22):
             state.update(block)
     write_file(memo, state.hexdigest())
     return state.hexdigest()
+
+
+def flush(path: Path) -> None:
+    """Wait until a file, or the names in a folder, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot flush a folder.
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def write_file(path: Path, content: str | bytes) -> None:
@@ -65,6 +88,7 @@ def write_file(path: Path, content: str | bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+        flush(path.parent)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -78,8 +102,10 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     try:
         record: dict[str, Any] = json.loads(path.read_bytes())
         newer = record["format"] > version
+    except (FileNotFoundError, NotADirectoryError):
+        raise Damaged.of(path, "it is missing") from None
     except (ValueError, KeyError, TypeError) as error:
-        raise BadInput(f"{path} is damaged ({error}); restore it, or remove its folder") from None
+        raise Damaged.of(path, str(error), "restore it, or remove its folder") from None
     if newer:
         raise BadInput(f"{path} has format {record['format']}, and this release reads {version}; upgrade nemo-distill")
     return record
@@ -90,27 +116,46 @@ def draft_of(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.partial")
 
 
+def discard(leftover: Path) -> None:
+    """Remove a draft, or what an interrupted removal has left. Of a symbolic link, only the link goes."""
+    if leftover.is_symlink():
+        leftover.unlink()
+    shutil.rmtree(leftover, ignore_errors=True)
+
+
 def remove_folder(folder: Path) -> None:
     """Take a folder's name away first, so that an interrupted removal leaves nothing that looks whole."""
-    doomed = folder.with_name(f".{folder.name}.removed")
-    shutil.rmtree(doomed, ignore_errors=True)
-    if folder.exists():
+    discard(doomed := folder.with_name(f".{folder.name}.removed"))
+    with contextlib.suppress(FileNotFoundError):
         folder.rename(doomed)
-        shutil.rmtree(doomed)
+    discard(doomed)
+
+
+def full_disk(folder: Path) -> RunFailed | None:
+    """Found by trying, as torch reports a full disk as an "iostream error", and free space says nothing of a quota."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(os.urandom(1 << 20))
+            probe.flush()
+            os.fsync(probe.fileno())
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            remedy = "Make room, and the same command goes on from what was saved."
+            return RunFailed(f"cannot write to {folder}: {error.strerror}. {remedy}")
+    return None
 
 
 @contextlib.contextmanager
-def new_folder(folder: Path) -> Iterator[Path]:
-    """An empty folder that replaces `folder` if the block ends well."""
-    draft = draft_of(folder)
-    shutil.rmtree(draft, ignore_errors=True)
+def scratch_for(folder: Path) -> Iterator[Path]:
+    """An empty draft of `folder`. What the block has not moved out of it is removed."""
+    discard(draft := draft_of(folder))
     draft.mkdir(parents=True)
     try:
         yield draft
-        remove_folder(folder)
-        draft.rename(folder)
+    except (RunFailed, OSError) as error:
+        raise full_disk(folder.parent) or error from None
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        discard(draft)
 
 
 @contextlib.contextmanager
@@ -123,13 +168,3 @@ def locked(path: Path, busy: str | None = None) -> Iterator[None]:
         except BlockingIOError:
             raise BadInput(busy) from None
         yield
-
-
-def built_once(folder: Path, build: Callable[[Path], object]) -> Path:
-    """`folder`, filled by `build` unless it exists. Of several processes one builds and the others wait."""
-    if not folder.exists():
-        with locked(folder.with_name(f".{folder.name}.lock")):
-            if not folder.exists():
-                with new_folder(folder) as draft:
-                    build(draft)
-    return folder

@@ -6,6 +6,7 @@ end), and for validation `teacher_ce` [targets].
 
 import dataclasses
 import functools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,13 @@ from nemo_distill.cache import entries
 from nemo_distill.data.batches import PerTarget
 from nemo_distill.data.sequences import Sequence
 from nemo_distill.errors import BadInput, listing
-from nemo_distill.recipe.comparison import describe_change, differences
-from nemo_distill.storage import digest_content, digest_files, read_versioned, write_file, write_json
+from nemo_distill.recipe.comparison import describe_change, differences, is_among
+from nemo_distill.storage import digest, digest_content, digest_files, read_versioned, write_file, write_json
 
 FORMAT = 1
 SPLITS = ("train", "validation")
+_SHARD = re.compile(r"((?:train|validation)-\d{6,})\.[0-9a-f]{32}\.safetensors")
+_DRAFT = re.compile(rf"\.{_SHARD.pattern}\.[0-9a-f]{{32}}")
 _SHARD_TOKENS = 1 << 19
 _FEWEST_SHARDS = 16  # so that a small cache, too, loses little to an interruption
 
@@ -45,7 +48,17 @@ class TeacherCache:
 
     @functools.cached_property
     def _files(self) -> dict[str, Path]:
-        return {file.name.partition(".")[0]: file for file in self.path.glob("[!.]*.safetensors")}
+        """Other files beside the shards are not ours."""
+        return {match[1]: file for file in self.path.glob("*") if (match := _SHARD.fullmatch(file.name))}
+
+    @property
+    def shards_digest(self) -> str:
+        return digest(sorted(file.name for file in self._files.values()))
+
+    @property
+    def size(self) -> int:
+        """Of the shards on the disk now."""
+        return sum(file.stat().st_size for file in self.path.glob("*") if _SHARD.fullmatch(file.name))
 
     def _file(self, split: str, shard: int) -> Path | None:
         return self._files.get(f"{split}-{shard:06d}")
@@ -56,14 +69,16 @@ class TeacherCache:
         return read_versioned(manifest, FORMAT) if manifest.exists() else None
 
     def require_current(self) -> None:
-        """Refuse a cache that was made from anything else. A setting of None is not known here, and is not compared."""
+        """Refuse a cache that was made from anything else. What is not at hand here is not compared."""
         record = self.recorded()
         if record is None:
             raise BadInput(f"teacher.cache.path: {self.path} holds no cache; fill it with `nemo-distill cache RECIPE`")
+        unknown = [f"data.{split}" for split in SPLITS if split not in self.settings["data"]]
+        unknown += ["teacher.weights"] * (self.settings["teacher"]["weights"] is None)
         changes = [
             describe_change(key, before, now)
             for key, (before, now) in differences([record["settings"], self.settings]).items()
-            if now is not None
+            if not is_among(key, unknown)
         ]
         if changes:
             remedy = "Give another teacher.cache.path and run `nemo-distill cache`, or undo the change."
@@ -73,10 +88,12 @@ class TeacherCache:
         """Begin a new cache, or make ready to continue this one: what is damaged will be made again."""
         if self.recorded() is None:
             if self._files:
-                raise BadInput(f"{self.path} holds safetensors files but no cache.json; give an empty folder")
+                raise BadInput(
+                    f"{self.path} holds a cache's shards but no cache.json; restore it, or give another folder"
+                )
             write_json(self.path / "cache.json", {"format": FORMAT, "settings": self.settings, "teacher": teacher})
         self.require_current()
-        for file in [*self.damaged(), *self.path.glob(".*.safetensors.*")]:
+        for file in [*self.damaged(), *(file for file in self.path.glob(".*") if _DRAFT.fullmatch(file.name))]:
             file.unlink(missing_ok=True)
         del self._files
 

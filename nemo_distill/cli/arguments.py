@@ -18,7 +18,9 @@ class JobWork(enum.StrEnum):
     verify = "verify"
 
 
-RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe's YAML file.", show_default=False)]
+RecipeFile = Annotated[
+    Path, typer.Argument(metavar="RECIPE", help="A recipe's YAML file, or a run folder.", show_default=False)
+]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)]
 Overrides = Annotated[
     list[str] | None,

@@ -17,7 +17,8 @@ from nemo_distill.data.order import shuffled
 from nemo_distill.data.rows import NO_TARGET, Array, Kind
 from nemo_distill.data.store import Rows
 from nemo_distill.errors import BadInput
-from nemo_distill.storage import built_once, digest, home, write_json
+from nemo_distill.shared import built_once
+from nemo_distill.storage import digest, home, write_json
 
 FORMAT = 1
 # `follower` is the row whose first token this piece's last position predicts, or -1.

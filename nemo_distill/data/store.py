@@ -19,7 +19,8 @@ from nemo_distill.data.sources import Part, named, parts_of
 from nemo_distill.data.text_files import Records
 from nemo_distill.errors import BadInput
 from nemo_distill.recipe.data import Source
-from nemo_distill.storage import built_once, digest, home, read_versioned, write_file, write_json
+from nemo_distill.shared import built_once
+from nemo_distill.storage import digest, home, read_versioned, write_file, write_json
 
 FORMAT = 1
 MAX_CHANNELS = 1000

@@ -9,6 +9,8 @@ from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 
 from nemo_distill.errors import BadInput, listing
+from nemo_distill.manifest import require_undamaged
+from nemo_distill.models.checked_reading import checked, damage_in
 from nemo_distill.models.checkpoint_files import METADATA, pieces_of
 
 PREFIX = "module."
@@ -26,12 +28,16 @@ def sharded_tensors(chunks: Iterable[Any], metadata: dict[str, Any] | None = Non
 
 
 def stored_tensors(checkpoint: Path) -> dict[str, Any]:
-    try:
+    with damage_in(checkpoint / "weights"), checked():
         return dict(dist_checkpointing.load_tensors_metadata(str(checkpoint / "weights")))
-    except Exception as error:
-        raise BadInput(
-            f"{checkpoint / 'weights'} is not a whole distributed checkpoint ({error}); copy it again"
-        ) from None
+
+
+def _content_metadata(checkpoint: Path) -> Any:
+    """Checks the small files on the way."""
+    if torch.distributed.get_rank() == 0:
+        require_undamaged(checkpoint)
+    with damage_in(checkpoint / "weights"):
+        return dist_checkpointing.load_content_metadata(str(checkpoint / "weights"))
 
 
 def _require_match(checkpoint: Path, sharded: Sharded, key: str, vocab_size: int) -> None:
@@ -72,12 +78,14 @@ def _require_match(checkpoint: Path, sharded: Sharded, key: str, vocab_size: int
 def read_into(entries: Iterable[Any], checkpoint: Path) -> None:
     """Copy a checkpoint's values into the tensors that the entries describe. All ranks call it, each for any parts.
 
-    Main memory holds one stored block at a time.
+    Main memory holds one stored block at a time. Raises `Damaged` if what is read is not as it was written.
     """
     # As pieces, since Megatron would join those of all gated MLPs into second copies on the device.
     pieces = {str(number): piece for number, piece in enumerate(p for entry in entries for p in pieces_of(entry))}
     targets = {name: piece.data for name, piece in pieces.items()}
-    loaded = dist_checkpointing.load(pieces, str(checkpoint / "weights"), validate_access_integrity=False)
+    _content_metadata(checkpoint)
+    with checked():
+        loaded = dist_checkpointing.load(pieces, str(checkpoint / "weights"), validate_access_integrity=False)
     for name, target in targets.items():
         target.copy_(loaded[name].view_as(target))
 
@@ -101,8 +109,7 @@ def _read_once(entries: Iterable[Any], checkpoint: Path) -> None:
 
 def load_weights(chunks: list[Any], checkpoint: Path, key: str, vocab_size: int) -> None:
     """Load a NeMo 2 checkpoint, which the recipe's `key` gave. Adapters and projections are not expected in it."""
-    metadata = dist_checkpointing.load_content_metadata(str(checkpoint / "weights"))
-    sharded = sharded_tensors(chunks, metadata)
+    sharded = sharded_tensors(chunks, _content_metadata(checkpoint))
     sharded = {
         name: entry for name, entry in sharded.items() if ".adapter." not in name and ".projections." not in name
     }

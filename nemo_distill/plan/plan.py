@@ -1,7 +1,7 @@
 """A recipe checked against its models, data and machine, with every default filled in."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from nemo_distill.cache.folder import TeacherCache
 from nemo_distill.data.corpus import Corpus
@@ -16,6 +16,7 @@ from nemo_distill.plan.job import Job, Loaded
 from nemo_distill.plan.layout import Demands, Layout
 from nemo_distill.plan.memory import memory_by_part
 from nemo_distill.plan.placement import place, precision_for
+from nemo_distill.plan.schedule import learning_rate
 from nemo_distill.plan.targets import targets_from, teacher_cache
 from nemo_distill.recipe import Recipe
 from nemo_distill.runs.continuation import has_progress
@@ -33,6 +34,26 @@ class Plan:
     targets_from: str
     steps: int | None
     """Unknown for `train.epochs` over a source whose size is unknown."""
+    short_steps: list[tuple[int, int]]
+    """As in the run's record."""
+
+    @property
+    def warnings(self) -> list[str]:
+        """What `check` and `run` print of a plan that they accept."""
+        return [*self._stretched_schedule()]
+
+    def _stretched_schedule(self) -> Iterator[str]:
+        folder, optim = RunFolder.of(self.recipe), self.recipe.optim
+        if not (self.demands.trains and self.steps and has_progress(folder)):
+            return
+        before, done = folder.record().steps, max(folder.checkpoint_steps(), default=0)
+        if before < self.steps and optim.schedule != "constant" and done > (optim.warmup_steps or 0):
+            yield (
+                f"The learning-rate schedule is stretched from {before:,} to {self.steps:,} steps, so the rate goes "
+                f"from {learning_rate(optim, done, before):.3g} at step {done:,} to "
+                f"{learning_rate(optim, done + 1, self.steps):.3g}. For a schedule of its own, start a new run with "
+                f"student.weights: {folder.path}."
+            )
 
     @property
     def corpus(self) -> Corpus:
@@ -97,6 +118,19 @@ def _resolved(given: Recipe, cast: Cast, layout: Layout, source: str, steps: int
     return recipe
 
 
+def _short_steps(folder: RunFolder, corpus: Corpus | None) -> list[tuple[int, int]]:
+    """The last step of `train.epochs` takes what is left. If the run is extended, the next starts where it ended."""
+    if not has_progress(folder):
+        return []
+    record, train, done = folder.record(), folder.recipe().train, max(folder.checkpoint_steps(), default=0)
+    short = [(step, count) for step, count in record.short_steps if step <= (done or record.steps)]
+    if corpus and train.epochs and done == record.steps:
+        taken = done * train.global_batch_size - sum(count for _, count in short)
+        if (lacking := taken - corpus.sequences_in(train.epochs)) > 0:
+            short.append((done, lacking))
+    return short
+
+
 def row_maker(recipe: Recipe, cast: Cast) -> RowMaker:
     return RowMaker(cast.tokenizer, recipe.task, cast.student.shape.num_labels)
 
@@ -115,9 +149,10 @@ def make_plan(
     survey = look_at_data(row_maker(recipe, cast))
     source = targets_from(recipe, survey.columns, survey.validation_columns)
     steps, train = recipe.train.steps, recipe.train
+    short = _short_steps(RunFolder.of(recipe), survey.corpus) if demands.trains else []
     if train.epochs and survey.sequences:
         sequences = (
             survey.corpus.sequences_in(train.epochs) if survey.corpus else round(train.epochs * survey.sequences)
         )
-        steps = -(-sequences // train.global_batch_size)
-    return Plan(_resolved(recipe, cast, layout, source, steps), cast, demands, layout, survey, source, steps)
+        steps = -(-(sequences + sum(count for _, count in short)) // train.global_batch_size)
+    return Plan(_resolved(recipe, cast, layout, source, steps), cast, demands, layout, survey, source, steps, short)

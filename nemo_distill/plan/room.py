@@ -68,15 +68,19 @@ def cache_size(plan: Plan) -> int | None:
 def require_disk(plan: Plan) -> None:
     if plan.demands.trains:
         key, folder, size = "output_dir", RunFolder.of(plan.recipe).path, run_size(plan)
-        remedy = "lower train.keep_checkpoints"
+        remedy, run = "lower train.keep_checkpoints", RunFolder(folder)
+        lasting = run.record().lasting_steps if run.is_started else []
+        if lasting and lasting[-1] == plan.steps:
+            return
+        reused = [run.checkpoint(step) for step in run.checkpoint_steps() if step not in lasting]
     else:
         assert plan.recipe.teacher and plan.recipe.teacher.cache
         key, folder, size = "teacher.cache.path", Path(plan.recipe.teacher.cache.path), cache_size(plan) or 0
-        remedy = "lower teacher.cache.k"
+        remedy, reused = "lower teacher.cache.k", [folder]
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     if not nearest.is_dir():
         raise BadInput(f"{key}: {nearest} is a file; give a folder")
-    held = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    held = sum(path.stat().st_size for part in reused for path in part.rglob("*") if path.is_file())
     if size - held > (free := shutil.disk_usage(nearest).free):
         raise BadInput(
             f"{key}: {folder} needs {in_units(size - held)} more, and {in_units(free)} are free; make room, or {remedy}"

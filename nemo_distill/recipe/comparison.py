@@ -1,16 +1,19 @@
 """Differences between recipes."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from nemo_distill.recipe.schema import Recipe
+from nemo_distill.recipe.values import HUB
 
 # What a run may change between one start and the next. Its length may grow, which is checked apart.
-_FREE = (
+FREE = (
     *("name", "output_dir", "parallel", "logging", "slurm", "export"),
     *("train.micro_batch_size", "train.accelerator", "train.recompute", "train.layers", "train.time_limit"),
     *("train.eval_every", "train.save_every", "train.keep_checkpoints"),
 )
+_INPUT = re.compile(r"(teacher|student)\.weights|teacher\.cache\.path|tokenizer|data\.(chat_template|\w+\.\d+\.path)")
 
 
 def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
@@ -36,11 +39,25 @@ def describe_change(key: str, before: Any, after: Any) -> str:
     return f"  {key}: {'not set' if before is None else before} -> {'not set' if after is None else after}"
 
 
-def forbidden_changes(before: Recipe, after: Recipe) -> list[str]:
-    """What keeps `after` from continuing a run that `before` started, a line each."""
-    lines = []
-    for key, (old, new) in differences([before.model_dump(mode="json"), after.model_dump(mode="json")]).items():
-        longer = key in ("train.steps", "train.epochs") and old and new and new > old
-        if not longer and not any(key == free or key.startswith(f"{free}.") for free in _FREE):
-            lines.append(describe_change(key, old, new))
-    return lines
+def is_among(key: str, settings: Sequence[str]) -> bool:
+    """Whether a dotted key is one of the settings, or lies under one."""
+    return any(key == setting or key.startswith(f"{setting}.") for setting in settings)
+
+
+def changed_settings(before: Recipe, after: Recipe) -> dict[str, list[Any]]:
+    return differences([before.model_dump(mode="json"), after.model_dump(mode="json")])
+
+
+def fixed_settings(before: Recipe, after: Recipe) -> dict[str, list[Any]]:
+    """The changes that keep `after` from continuing a run that `before` started, unless they only move an input."""
+    return {
+        key: [old, new]
+        for key, (old, new) in changed_settings(before, after).items()
+        if not (is_among(key, FREE) or (key in ("train.steps", "train.epochs") and old and new and new > old))
+    }
+
+
+def input_paths(recipe: Recipe) -> dict[str, str]:
+    """Where the recipe's inputs lie, by dotted key."""
+    paths = {key: value for key, value in flatten(recipe.model_dump(mode="json")).items() if _INPUT.fullmatch(key)}
+    return {key: path for key, path in paths.items() if path.startswith(("/", HUB))}

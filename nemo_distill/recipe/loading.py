@@ -1,5 +1,6 @@
 """From a file and `key.path=value` overrides to a Recipe, with errors that say where they are."""
 
+import glob
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from nemo_distill.errors import BadInput
+from nemo_distill.recipe.comparison import input_paths
 from nemo_distill.recipe.data import Source
 from nemo_distill.recipe.schema import Recipe
 from nemo_distill.recipe.values import RESOLVED, CommandLineText, Section
@@ -16,18 +18,43 @@ from nemo_distill.recipe.yaml_file import KeyPath, parse_yaml, read_mapping
 
 
 def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
-    """Read a recipe file. Raises `BadInput`, naming the file, line and key, if it is not valid."""
-    return _load(Path(path).expanduser(), overrides, {})
+    """Read a recipe file, or a run folder's. Raises `BadInput`, naming the file, line and key, if it is not valid."""
+    file = Path(path).expanduser()
+    folder = file.parent if file.name == "recipe.yaml" else file
+    if (folder / "run.json").exists():
+        return load_stored(folder / "recipe.yaml", overrides)
+    if file.is_dir():
+        raise BadInput(f"{path} is a folder, but no run folder, as it has no run.json; give a recipe's file")
+    return _load(file, overrides, {})
 
 
 def load_stored(file: Path, overrides: Sequence[str]) -> Recipe:
     """Read the recipe that a run wrote, whose paths are resolved already. Those of the overrides are not."""
-    return _load(file, overrides, RESOLVED)
+    return _load(file, overrides, RESOLVED, _relocation(file))
 
 
-def _load(file: Path, overrides: Sequence[str], context: dict[str, Any]) -> Recipe:
-    document, lines = read_mapping(file)
+def _relocation(file: Path) -> list[tuple[str, str]]:
+    """The settings that make a run's recipe mean the folder where it now lies, and the inputs that moved with it."""
+    stored, folder = _load(file, (), RESOLVED), os.path.abspath(file.parent)
+    settings = [("output_dir", folder)]
+    for key, old in input_paths(stored).items() if folder != stored.output_dir else ():
+        new = os.path.normpath(os.path.join(folder, os.path.relpath(old, stored.output_dir)))
+        if old.startswith("/") and not _has_files(old) and _has_files(new):
+            settings.append((key, new))
+    return settings
+
+
+def _has_files(location: str) -> bool:
+    return os.path.exists(location) or os.path.exists(f"{location}.idx") or bool(glob.glob(location, recursive=True))
+
+
+def _load(
+    file: Path, overrides: Sequence[str], context: dict[str, Any], paths: Sequence[tuple[str, str]] = ()
+) -> Recipe:
+    document, lines = read_mapping(file, keep_spelling=True)
     document = _copied(document, str)
+    for name, path in paths:
+        document = _with_value(document, _key_path(name), path, name)
     places = {key: f"{file}:{line}" for key, line in lines.items()}
     for override in overrides:
         key = _apply(document, override)
@@ -60,12 +87,16 @@ def _copied(value: Any, text: type[str]) -> Any:
     return text(value) if isinstance(value, str) else value
 
 
+def _key_path(name: str) -> KeyPath:
+    return tuple(int(part) if part.isdecimal() and len(part) < 10 else part for part in name.split("."))
+
+
 def _apply(document: dict[str, Any], override: str) -> KeyPath:
     name, equals, text = override.partition("=")
     if not equals or not all(name.split(".")) or name[0].isdecimal():
         raise BadInput(f"{override!r} is not an override; write key.path=value, such as optim.lr=3e-4")
-    key: KeyPath = tuple(int(part) if part.isdecimal() and len(part) < 10 else part for part in name.split("."))
-    value = _copied(parse_yaml(text, f"override {override!r}")[0], CommandLineText)
+    key = _key_path(name)
+    value = _copied(parse_yaml(text, f"override {override!r}", keep_spelling=True)[0], CommandLineText)
     document.update(_with_value(document, key, value, override))
     return key
 

@@ -9,11 +9,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, mod
 from pydantic_core import PydanticCustomError
 
 from nemo_distill.errors import suggestion
+from nemo_distill.recipe.yaml_file import plain_numbers
 
 HUB = "hf://"
 BUILTIN = "builtin://"
 RESOLVED = {"resolved": True}  # The context of a second reading, in which `${NAME}` in an absolute path is text.
-_PATH_LIKE = (str, Path, int)  # A folder may be called 2024.
+_PATH_LIKE = (str, Path, int, float)  # A folder may be called 2024, or 3.10.
 
 
 class CommandLineText(str):
@@ -101,7 +102,11 @@ class Section(BaseModel):
                 raise about_key(key, f"unknown key; {suggestion(str(key), cls.model_fields)}")
             if isinstance(value, bool) and "bool" not in str(cls.model_fields[key].annotation):
                 raise about_key(key, f"takes a value, not {str(value).lower()}")
-        return {key: value for key, value in given.items() if value is not None}
+        return {
+            key: plain_numbers(value) if "Any]" in str(cls.model_fields[key].annotation) else value
+            for key, value in given.items()
+            if value is not None
+        }
 
 
 def about_key(key: object, problem: str) -> PydanticCustomError:

@@ -42,6 +42,47 @@ for _tag, _pattern in _SCALARS.items():
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), None)
 
 
+class _Spelt:
+    """A number that gives the text in which it was written, so that `name: 1.10` is not 1.1."""
+
+    text = ""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class _SpeltFloat(_Spelt, float):
+    pass
+
+
+class _SpeltInt(_Spelt, int):
+    pass
+
+
+def _spelt(loader: _Loader, node: Any) -> object:
+    is_whole = node.tag.endswith("int")
+    number = _SpeltInt(loader.construct_yaml_int(node)) if is_whole else _SpeltFloat(loader.construct_yaml_float(node))
+    number.text = node.value
+    return number
+
+
+class _SpellingLoader(_Loader):
+    pass
+
+
+for _tag in ("int", "float"):
+    _SpellingLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _spelt)
+
+
+def plain_numbers(value: Any) -> Any:
+    """For values that no field's type converts."""
+    if isinstance(value, dict):
+        return {key: plain_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(plain_numbers, value))
+    return value + 0 if isinstance(value, _SpeltInt | _SpeltFloat) else value
+
+
 def _problem(text: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=text, problem_mark=mark)
 
@@ -83,10 +124,10 @@ def _remedy(problem: str, text: str) -> str:
     return "; check the indentation, the space after each colon, and that text with : { [ or ` is in quotes"
 
 
-def parse_yaml(text: str, origin: str) -> tuple[Any, dict[KeyPath, int]]:
+def parse_yaml(text: str, origin: str, keep_spelling: bool = False) -> tuple[Any, dict[KeyPath, int]]:
     """The document, and the line of each of its keys."""
     try:
-        loader = _Loader(text)
+        loader = (_SpellingLoader if keep_spelling else _Loader)(text)
         root = loader.get_single_node()
         if root is None:
             return None, {}
@@ -117,8 +158,8 @@ def read_text(path: Path) -> str:
         raise BadInput(f"{path}:{line}: not Unicode text; save the file as UTF-8") from None
 
 
-def read_mapping(path: Path) -> tuple[dict[str, Any], dict[KeyPath, int]]:
-    document, lines = parse_yaml(read_text(path), str(path))
+def read_mapping(path: Path, keep_spelling: bool = False) -> tuple[dict[str, Any], dict[KeyPath, int]]:
+    document, lines = parse_yaml(read_text(path), str(path), keep_spelling)
     if not isinstance(document, dict | None):
         raise BadInput(f"{path} must hold `key: value` lines, not a {type(document).__name__}")
     return document or {}, lines

@@ -28,6 +28,10 @@ def write_report(folders: list[RunFolder], to: Path) -> Path:
     return to
 
 
+def is_report(file: Path) -> bool:
+    return " · nemo-distill</title>".encode() in file.read_bytes()
+
+
 def _page(runs: list[Snapshot]) -> str:
     title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs compared")
     thinned = any(len(run.train) > MOST_POINTS for run in runs)
@@ -101,8 +105,9 @@ def _verdict_note(runs: list[Snapshot]) -> str:
         return "Nothing has been validated yet."
     steps, sizes = ({row.get(key, 0) for row in last} for key in ("step", "target_tokens"))
     when = f"At step {min(steps):,}" if len(steps) == 1 else "At each run's last validation"
-    if len(sizes) > 1:
-        return f"{when}. <strong>The validation sets differ, so the figures do not compare directly.</strong>"
+    if len(sizes) > 1 or len({run.record.inputs.get("data.validation") for run in runs if run.validation}) > 1:
+        warning = "The validation sets differ, in their rows or their packing, so the figures may not compare."
+        return f"{when}. <strong>{warning}</strong>"
     return f"{when}, on {min(sizes):,} held-out target tokens."
 
 

@@ -7,6 +7,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from nemo_distill.errors import printable
 from nemo_distill.report.terminal import console
 from nemo_distill.report.verdict import verdict
 from nemo_distill.runs.folder import RunFolder
@@ -18,15 +19,15 @@ _RESULTS = {"student": "NeMo student", "hf": "Hugging Face model", "adapter": "P
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: bool = True) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_header=any(headings), pad_edge=False, show_lines=not numbers)
     for number, heading in enumerate(headings):
-        table.add_column(Text(heading), justify="right" if number and numbers else "left", overflow="fold")
+        table.add_column(Text(printable(heading)), justify="right" if number and numbers else "left", overflow="fold")
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     console().print(table, soft_wrap=False)
 
 
 def print_facts(facts: Iterable[tuple[str, object]]) -> None:
     for name, value in facts:
-        console().print(f"{name:<20}{value}")
+        console().print(printable(f"{name:<20}{value}"))
 
 
 def print_results(folder: Path) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from rich import progress
 from rich.console import Console
 
+from nemo_distill.errors import printable
 from nemo_distill.launch.messages import Notice, Progress
 from nemo_distill.runs.metrics import Row
 
@@ -22,6 +23,10 @@ def console(stderr: bool = False) -> Console:
     if not made.is_terminal:
         made.width = 120
     return made
+
+
+def warn(text: str, stderr: bool = False) -> None:
+    console(stderr).print(f"warning: {printable(text)}")
 
 
 class _Pace:
@@ -56,7 +61,10 @@ class Display:
         self._last_line, self._labels = time.monotonic(), set[str]()
 
     def say(self, text: str) -> None:
-        self._console.print(text)
+        self._console.print(printable(text))
+
+    def warn(self, text: str) -> None:
+        self(Notice(f"warning: {text}"))
 
     def _plain(self, text: str, at_once: bool) -> None:
         if not self._console.is_terminal and (at_once or time.monotonic() - self._last_line >= PLAIN_INTERVAL):
@@ -65,6 +73,7 @@ class Display:
 
     def doing(self, label: str, done: int = 0, total: int | None = None, detail: str = "") -> None:
         """Show work other than a training step."""
+        label, detail = printable(label), printable(detail)
         self._end_side_work(unless=label)
         if self._side is None:
             self._side, self._side_pace = self._bars.add_task(label, total=total, detail=""), _Pace(done)

@@ -1,35 +1,71 @@
 """Whether a recipe may use a run folder."""
 
-from nemo_distill.errors import BadInput, listing
-from nemo_distill.recipe import Recipe
-from nemo_distill.recipe.comparison import forbidden_changes
-from nemo_distill.runs.folder import RunFolder
+import os
+from pathlib import Path
 
-_RESULTS = ("recipe.yaml", "metrics.jsonl", "checkpoints", "student", "hf", "adapter", "tokenizer", "report.html")
+from nemo_distill.errors import BadInput, listing
+from nemo_distill.models.architecture import Architecture
+from nemo_distill.recipe import Recipe
+from nemo_distill.recipe.comparison import describe_change, differences, fixed_settings, input_paths
+from nemo_distill.runs.folder import EXPORTS, Record, RunFolder
+
+_RESULTS = ("recipe.yaml", "metrics.jsonl", "checkpoints", *EXPORTS, "tokenizer", "pruning.json", "report.html")
 
 
 def has_progress(folder: RunFolder) -> bool:
     return folder.is_started and bool(folder.checkpoint_steps() or folder.record().exported_step)
 
 
-def require_continuable(folder: RunFolder, recipe: Recipe, inputs: dict[str, str]) -> None:
-    """`inputs` are the digests that are known so far. A run that never saved has nothing to lose, and starts anew."""
-    if not folder.is_started:
-        if taken := [name for name in _RESULTS if (folder.path / name).exists()]:
-            raise BadInput(
-                f"output_dir: {folder.path} is not a run, and a run would replace its {listing(taken)}; set another"
-            )
-        return
-    if not has_progress(folder):
-        return
-    changes = forbidden_changes(folder.recipe(), recipe)
-    if not changes:
-        stored = folder.record().inputs
-        changes = [
-            f"  {name}: its content has changed" for name in inputs if stored.get(name, inputs[name]) != inputs[name]
-        ]
-    if changes:
+def moved_inputs(folder: RunFolder, recipe: Recipe) -> dict[str, str]:
+    """By key, the earlier path of each input that the recipe now has elsewhere."""
+    before, now = input_paths(folder.recipe()) if has_progress(folder) else {}, input_paths(recipe)
+    return {key: path for key, path in before.items() if now.get(key, path) != path}
+
+
+def _shape_changes(owner: str, before: Architecture | None, after: Architecture | None) -> list[str]:
+    """A model's config file may have been edited, and `null` in a recipe's `config` is a value."""
+    dumps = [shape and shape.model_dump(mode="json", exclude={"hf_settings"}) for shape in (before, after)]
+    return [describe_change(f"the {owner}'s {name}", *pair) for name, pair in differences(dumps).items()]
+
+
+def _changes(folder: RunFolder, recipe: Recipe, record: Record) -> list[str]:
+    earlier, stored, moved = folder.recipe(), folder.record(), moved_inputs(folder, recipe)
+    # Of these two, the first release recorded no digest. Where the old path is gone, they are taken to have moved.
+    for key, name in (("student.weights", "student.weights"), ("teacher.cache.path", "teacher.cache")):
+        if key in moved and name not in stored.inputs and os.path.exists(moved[key]):
+            del moved[key]
+    settings = [
+        describe_change(key, *pair) for key, pair in fixed_settings(earlier, recipe).items() if key not in moved
+    ]
+    return settings or [
+        *_shape_changes("student", stored.student, record.student),
+        *_shape_changes("teacher", stored.teacher, record.teacher),
+        *(
+            f"  {name}: its content has changed" + f" (it was {moved.get(name)})" * (name in moved)
+            for name, content in record.inputs.items()
+            if stored.inputs.get(name, content) != content
+        ),
+    ]
+
+
+def _require_inputs_outside(folder: RunFolder, recipe: Recipe) -> None:
+    for key, path in input_paths(recipe).items():
+        for name in (*EXPORTS, "checkpoints"):
+            if Path(path).resolve().is_relative_to((folder.path / name).resolve()):
+                raise BadInput(
+                    f"{key}: {path} is where this run writes its {name}/; move it, or set another name or output_dir"
+                )
+
+
+def require_continuable(folder: RunFolder, recipe: Recipe, record: Record) -> None:
+    """`record` has the digests that are known so far. A run that never saved has nothing to lose, and starts anew."""
+    if not folder.is_started and (taken := [name for name in _RESULTS if (folder.path / name).exists()]):
+        raise BadInput(
+            f"output_dir: {folder.path} is not a run, and a run would replace its {listing(taken)}; set another"
+        )
+    if has_progress(folder) and (changes := _changes(folder, recipe, record)):
         remedy = "Undo the change to continue it, or set another name or output_dir to start a new run."
         raise BadInput(
             "\n".join([f"{folder.path} holds a run of another recipe (that run -> this recipe):", *changes, remedy])
         )
+    _require_inputs_outside(folder, recipe)

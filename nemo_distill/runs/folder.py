@@ -2,21 +2,24 @@
 
 import contextlib
 import dataclasses
+import fcntl
 import os
-import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from nemo_distill.errors import BadInput
+from nemo_distill.errors import BadInput, Damaged, listing
+from nemo_distill.manifest import remove_checkpoint, seal, unused
 from nemo_distill.models.architecture import Architecture
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.loading import load_stored
 from nemo_distill.recipe.yaml_file import dump_yaml
 from nemo_distill.runs.metrics import Metrics
-from nemo_distill.storage import draft_of, locked, read_versioned, remove_folder, write_file, write_json
+from nemo_distill.storage import discard, draft_of, flush, home, locked, read_versioned, write_file, write_json
 from nemo_distill.versions import installed_versions
 
 FORMAT = 1
+EXPORTS = ("student", "hf", "adapter")
 
 
 @dataclasses.dataclass
@@ -27,11 +30,24 @@ class Record:
     teacher: Architecture | None
     steps: int
     inputs: dict[str, str]
-    """Digests of the tokenised data and of the teacher's weights, which a resume must find unchanged."""
+    """Digests of the tokenizer, the tokenised data, the weights and the cache, which a resume must find unchanged."""
     exported_step: int | None = None
     """The step that `student/` holds. The run is finished when this is its last."""
     peak_memory: int | None = None
     """Bytes, on the fullest rank of the start that finished the run."""
+    finished_steps: list[int] = dataclasses.field(default_factory=list)
+    """Those at which the run had ended before it was extended."""
+    short_steps: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    """Each step that ended the epochs of then with less than a global batch, and the sequences that it lacked."""
+    end_tokens: list[int] | None = None
+    """The ids that end the training data's answers and documents, which an export names as its stop tokens."""
+    cache_shards: str | None = None
+    """A digest of the teacher cache's files."""
+
+    @property
+    def lasting_steps(self) -> list[int]:
+        """Their checkpoints are those of finished models, and are never rotated out."""
+        return sorted({*self.finished_steps, *filter(None, [self.exported_step])})
 
 
 def recipe_text(recipe: Recipe) -> str:
@@ -66,6 +82,15 @@ class RunFolder:
     def logs(self) -> Path:
         return self.path / "logs"
 
+    @property
+    def is_writable(self) -> bool:
+        return os.access(self.path, os.W_OK)
+
+    @property
+    def writable_logs(self) -> Path:
+        """For a command that only reads the run."""
+        return self.logs if self.is_writable else home() / "logs"
+
     def lock(self) -> contextlib.AbstractContextManager[None]:
         return locked(self.path / ".lock", f"another run is using {self.path}; wait for it, or set another output_dir")
 
@@ -77,9 +102,9 @@ class RunFolder:
 
     def record(self) -> Record:
         stored = read_versioned(self.path / "run.json", FORMAT)
-        student, teacher = (stored[owner] and Architecture(**stored[owner]) for owner in ("student", "teacher"))
+        stored |= {owner: stored[owner] and Architecture(**stored[owner]) for owner in ("student", "teacher")}
         return Record(
-            student, teacher, stored["steps"], stored["inputs"], stored["exported_step"], stored["peak_memory"]
+            **{field.name: stored[field.name] for field in dataclasses.fields(Record) if field.name in stored}
         )
 
     def write_record(self, record: Record) -> None:
@@ -105,22 +130,52 @@ class RunFolder:
 
     def commit_checkpoint(self, step: int, keep: int) -> None:
         """Give a written checkpoint its name, once it is on the disk, and only then remove older ones."""
-        draft = draft_of(self.checkpoint(step))
-        for path in [*draft.rglob("*"), draft]:
-            _flush(path)
+        seal(draft := draft_of(self.checkpoint(step)))
         draft.rename(self.checkpoint(step))
-        _flush(draft.parent)
+        flush(draft.parent)
+        lasting = self.record().lasting_steps
         for old in self.checkpoint_steps()[:-keep]:
-            remove_folder(self.checkpoint(old))
+            if old not in lasting:
+                with contextlib.suppress(BlockingIOError), self._pinned(old, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    remove_checkpoint(self.checkpoint(old))
+
+    @contextlib.contextmanager
+    def _pinned(self, step: int, how: int) -> Iterator[None]:
+        """NFS locks files alone, and exclusively only those that are open for writing."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                file = self.checkpoint(step) / "weights" / "metadata.json"
+                fcntl.flock(stack.enter_context(file.open("rb" if how == fcntl.LOCK_SH else "r+b")), how)
+            yield
+
+    @contextlib.contextmanager
+    def reading(self, wanted: int | None = None) -> Iterator[int]:
+        """The step of a checkpoint, by default the newest, which a live run leaves alone until the block ends."""
+        while True:
+            if not (steps := self.checkpoint_steps()):
+                raise BadInput(f"{self.path} has no checkpoint yet; wait for the run's first save")
+            if (step := steps[-1] if wanted is None else wanted) not in steps:
+                raise BadInput(f"{self.path} has no checkpoint of step {step}; it has {listing(steps, 20)}")
+            with self._pinned(step, fcntl.LOCK_SH):
+                if step in self.checkpoint_steps():
+                    try:
+                        yield step
+                    except Damaged as damage:
+                        if (others := sorted(set(steps) - {step})) and self.step_of(damage.file) == step:
+                            remedy = f"restore it, or use `nemo-distill export --step` with {listing(others)}"
+                            raise Damaged.of(damage.file, damage.fault, remedy) from None
+                        raise
+                    return
+
+    def step_of(self, file: Path) -> int | None:
+        """Of the checkpoint that holds a file."""
+        return next((step for step in self.checkpoint_steps() if file.is_relative_to(self.checkpoint(step))), None)
+
+    def set_aside(self, step: int) -> Path:
+        """Take a damaged checkpoint out of use."""
+        checkpoint = self.checkpoint(step)
+        return checkpoint.rename(unused(checkpoint.with_name(f"{checkpoint.name}.damaged")))
 
     def remove_unfinished_checkpoints(self) -> None:
         for leftover in (self.path / "checkpoints").glob(".step-*"):
-            shutil.rmtree(leftover)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+            discard(leftover)

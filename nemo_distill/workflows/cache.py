@@ -4,11 +4,13 @@ from nemo_distill.cache.folder import SPLITS, TeacherCache
 from nemo_distill.launch.launcher import Launcher, lead
 from nemo_distill.launch.server import server_for
 from nemo_distill.launch.tasks import deadline
+from nemo_distill.manifest import write_folder
 from nemo_distill.plan.placement import accelerator_for
 from nemo_distill.plan.plan import Plan
 from nemo_distill.recipe import Recipe
 from nemo_distill.report.terminal import Display, console
-from nemo_distill.storage import built_once, home, in_units, locked
+from nemo_distill.shared import is_whole
+from nemo_distill.storage import home, in_units, locked
 from nemo_distill.workflows import starting
 from nemo_distill.workflows.workshop import Workshop
 
@@ -17,19 +19,20 @@ def fill(plan: Plan, shop: Workshop, until: float) -> None:
     cache = plan.cache()
     assert cache
     with locked(cache.path / ".lock", f"another process is filling {cache.path}; wait for it"):
-        _fill(plan, cache, shop, until)
+        shop.mending(lambda: _fill(plan, cache, shop, until))
 
 
 def _fill(plan: Plan, cache: TeacherCache, shop: Workshop, until: float) -> None:
     teacher = plan.cast.teacher
     assert teacher and teacher.weights
     cache.start({"weights": teacher.weights.location, "architecture": teacher.shape.model_dump(mode="json")})
-    built_once(cache.path / "tokenizer", plan.cast.tokenizer.pretrained.save_pretrained)
+    if not is_whole(cache.path / "tokenizer", trusts_unsealed=True):
+        write_folder(cache.path / "tokenizer", plan.cast.tokenizer.pretrained.save_pretrained, cache.path)
     if any(map(cache.missing, SPLITS)):
         job = plan.job_for(starting.loaded(teacher, shop))
         shop.launcher.logs = cache.path / "logs"
         shop.on_ranks("training.caching:fill_cache", job, cache, until, can_stop=True)
-    size = sum(file.stat().st_size for file in cache.path.glob("*.safetensors"))
+    size = cache.size
     targets = sum(getattr(plan.corpus, split).statistics["target_tokens"] for split in SPLITS)
     shop.display.say(
         f"The cache in {cache.path} is whole: {targets:,} target tokens in {in_units(size)}, "
@@ -46,6 +49,7 @@ def fill_cache(recipe: Recipe) -> None:
             shop = Workshop(launcher, display)
             plan = shop.plan(recipe, "cache")
             shop.require_room(plan)
+            shop.warn(plan)
             fill(plan, shop, until)
 
     lead(work, home() / "logs", recipe.parallel.timeout_seconds)

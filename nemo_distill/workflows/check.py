@@ -7,22 +7,22 @@ from nemo_distill.errors import BadInput
 from nemo_distill.launch.launcher import Launcher
 from nemo_distill.models.architecture import Architecture
 from nemo_distill.plan.plan import Plan, make_plan
+from nemo_distill.plan.record import record_of
 from nemo_distill.plan.room import Fit, cache_size, host_memory, require_disk, run_size
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.schema import Slurm
 from nemo_distill.report.tables import print_facts, print_table
-from nemo_distill.report.terminal import console
+from nemo_distill.report.terminal import console, warn
 from nemo_distill.runs.continuation import require_continuable
 from nemo_distill.runs.folder import RunFolder
 from nemo_distill.storage import home, in_units
-from nemo_distill.workflows.run import inputs_of
 
 
 def checked_plan(recipe: Recipe, command: str, elsewhere: bool, cache_may_be_missing: bool) -> Plan:
     plan = make_plan(recipe, Launcher(home() / "logs"), lambda maker: survey(recipe.data, maker), command, elsewhere)
     require_disk(plan)
     if command == "run":
-        require_continuable(RunFolder.of(recipe), plan.recipe, inputs_of(plan, read_weights=False))
+        require_continuable(RunFolder.of(recipe), plan.recipe, record_of(plan, read_weights=False))
     if cache := plan.cache(read_weights=False):
         must_be_whole = command == "run" and not cache_may_be_missing
         if must_be_whole and plan.survey.corpus:
@@ -94,6 +94,8 @@ def check(recipe: Recipe, command: str, gpu_gibibytes: float | None) -> None:
     fit = Fit(plan, gpu_gibibytes and gpu_gibibytes * 2**30)
     print_facts(_facts(plan, fit))
     print_table(("Source", "Tokens", "Passes"), _sources(plan))
+    for warning in plan.warnings:
+        warn(warning)
     if problem := fit.problem():
         raise BadInput(problem + ("" if fit.is_known else ". For other GPUs than 80 GiB ones, give --gpu-memory"))
     console().print("All checks passed.")

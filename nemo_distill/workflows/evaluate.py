@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,23 +13,32 @@ from nemo_distill.data.corpus import Corpus, prepare_corpus
 from nemo_distill.data.forms import RowMaker
 from nemo_distill.data.rows import NO_TARGET
 from nemo_distill.data.tokenizer import Tokenizer
+from nemo_distill.errors import BadInput
 from nemo_distill.hub import local_folder
 from nemo_distill.launch.launcher import Launcher, lead
 from nemo_distill.launch.server import server_for
+from nemo_distill.manifest import require_undamaged
 from nemo_distill.plan.cast import Cast, Member, find_teacher
 from nemo_distill.plan.job import Job, Loaded
 from nemo_distill.plan.layout import Demands
 from nemo_distill.plan.placement import accelerator_for, place
 from nemo_distill.plan.targets import teacher_cache
 from nemo_distill.recipe import Recipe
+from nemo_distill.recipe.comparison import FREE, changed_settings, is_among
 from nemo_distill.report.tables import print_table
 from nemo_distill.report.terminal import Display, console
 from nemo_distill.runs.folder import RunFolder
+from nemo_distill.runs.metrics import as_json_text
+from nemo_distill.storage import home
 from nemo_distill.workflows import starting
-from nemo_distill.workflows.export import chosen_step, export_step
+from nemo_distill.workflows.export import export_step
 from nemo_distill.workflows.workshop import Workshop
 
 _ON_THIS_MACHINE = ("parallel.nodes=null", "parallel.devices=null")
+_USED = (
+    *("data", "teacher", "parallel", "trust_remote_code"),
+    *("train.global_batch_size", "train.micro_batch_size", "train.precision", "train.accelerator", "train.layers"),
+)
 _OPENING = 32  # tokens of a text that serve as a prompt
 
 
@@ -65,8 +73,10 @@ def _student(folder: RunFolder, shop: Workshop) -> Iterator[tuple[int, Path]]:
     if exported and exported >= max(folder.checkpoint_steps(), default=0) and (folder.path / "student").is_dir():
         yield exported, folder.path / "student"
         return
-    with tempfile.TemporaryDirectory(dir=folder.path, prefix=".eval-") as scratch:
-        export_step(folder, step := chosen_step(folder, None), Path(scratch), shop)
+    (room := folder.path if folder.is_writable else home()).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=room, prefix=".eval-") as scratch:
+        with folder.reading() as step:
+            export_step(folder, step, Path(scratch), shop, names=["student"])
         yield step, Path(scratch) / "student"
 
 
@@ -91,6 +101,7 @@ def _job(recipe: Recipe, cast: Cast, student: Path, shop: Workshop) -> Job:
 
 
 def _evaluate(folder: RunFolder, recipe: Recipe, prompts: Prompts, shop: Workshop) -> dict[str, Any]:
+    require_undamaged(folder.path / "tokenizer")
     tokenizer = Tokenizer(folder.path / "tokenizer", recipe.trust_remote_code, recipe.data.chat_template)
     teacher = find_teacher(recipe, shop.launcher, needs_weights=False)
     if teacher and teacher.weights and teacher.weights.tokenizer:
@@ -107,6 +118,19 @@ def _evaluate(folder: RunFolder, recipe: Recipe, prompts: Prompts, shop: Worksho
     texts = {owner: tokenizer.pretrained.batch_decode(rows) for owner, rows in ({"prompt": asked} | written).items()}
     samples = [{owner: column[number] for owner, column in texts.items()} for number in range(len(asked))]
     return {"step": step, **figures, "continuations": samples}
+
+
+def _require_use(folder: RunFolder, recipe: Recipe, display: Display) -> None:
+    """Refuse an override from which a user would expect other figures, and name one that only steers a run."""
+    for key in changed_settings(folder.recipe(), recipe):
+        if is_among(key, _USED) and key != "data.mask_eod":
+            continue
+        if not is_among(key, FREE):
+            raise BadInput(
+                f"eval does not use {key}: it scores the run's own student, by figures that no loss or schedule "
+                "changes; remove that override. It uses data, teacher, parallel, and train's batch sizes and precision"
+            )
+        display.warn(f"eval does not use {key}.")
 
 
 def _print(result: dict[str, Any]) -> None:
@@ -133,10 +157,12 @@ def evaluate(run: Path, overrides: Sequence[str], prompts: Prompts, as_json: boo
 
     def work(launcher: Launcher) -> None:
         with Display(console(stderr=True)) as display:
-            result = _evaluate(folder, recipe, prompts, Workshop(launcher, display))
+            shop = Workshop(launcher, display)
+            _require_use(folder, recipe, display)
+            result = shop.mending(lambda: _evaluate(folder, recipe, prompts, shop))
         if as_json:
-            print(json.dumps(result, indent=1))
+            print(as_json_text(result, indent=1))
         else:
             _print(result)
 
-    lead(work, folder.logs, recipe.parallel.timeout_seconds)
+    lead(work, folder.writable_logs, recipe.parallel.timeout_seconds)

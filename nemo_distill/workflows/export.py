@@ -1,54 +1,92 @@
 """`export`: any checkpoint of a run, as a plain NeMo student and a Hugging Face folder."""
 
+import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 from nemo_distill.errors import BadInput, listing
 from nemo_distill.hub import split_revision
 from nemo_distill.launch.launcher import Launcher
+from nemo_distill.manifest import replace_files, require_undamaged, seal
+from nemo_distill.models.architecture import Architecture
+from nemo_distill.models.hf_config import hf_config
 from nemo_distill.plan.cast import find_cast
+from nemo_distill.plan.job import Export
+from nemo_distill.recipe import Recipe
 from nemo_distill.report.tables import print_results
 from nemo_distill.report.terminal import Display, console
-from nemo_distill.runs.folder import RunFolder
+from nemo_distill.runs.folder import EXPORTS, RunFolder
+from nemo_distill.storage import scratch_for
 from nemo_distill.workflows import starting
 from nemo_distill.workflows.workshop import Workshop
 
 
-def export_step(folder: RunFolder, step: int, to: Path, shop: Workshop) -> None:
-    recipe, start, base = folder.recipe(), None, None
-    if recipe.student.lora:  # Its checkpoints hold the adapters alone.
-        cast, pruning = find_cast(recipe, shop.launcher), folder.path / "pruning.json"
-        student, kept = cast.student, starting.read_kept(pruning) if recipe.student.prune else None
-        assert student.weights
-        if student.weights.fingerprint() != folder.record().inputs["student.weights"]:
-            raise BadInput(
-                f"{student.weights.key}: {student.weights.location} has changed "
-                "since the adapters were trained; restore it"
-            )
-        start = starting.student_start(recipe, cast, kept, shop)
-        if not student.weights.is_nemo and student.shape == student.weights.shape:
-            base = (
-                split_revision(student.weights.location)[0] if student.weights.is_on_hub else student.weights.location
-            )
-    arguments = (recipe, folder.record().student, folder.checkpoint(step), start, base, folder.path / "tokenizer", to)
-    shop.alone(f"Exporting step {step}", "models.exporting:export_student", *arguments)
+def wanted_exports(recipe: Recipe, shape: Architecture) -> list[str]:
+    """An adapter names the modules of `transformers`, so a shape which that lacks has none."""
+    try:
+        hf_config(shape, recipe.task)
+    except BadInput:
+        return ["student"]
+    return ["student", *["hf"] * recipe.export.hf, *["adapter"] * bool(recipe.student.lora)]
 
 
-def chosen_step(folder: RunFolder, step: int | None) -> int:
-    steps = folder.checkpoint_steps()
-    if not steps:
-        raise BadInput(f"{folder.path} has no checkpoint yet; wait for the run's first save")
-    if step is not None and step not in steps:
-        raise BadInput(f"{folder.path} has no checkpoint of step {step}; it has {listing(steps, 20)}")
-    return step or steps[-1]
+def _with_frozen_weights(export: Export, folder: RunFolder, to: Path, shop: Workshop) -> Export:
+    """A LoRA run's checkpoints hold the adapters alone. The teacher is needed only if the student was cut from it."""
+    recipe = export.recipe.model_copy(deep=True)
+    if recipe.student.weights:
+        recipe.teacher, recipe.loss.hidden = None, []
+    recipe.tokenizer, recipe.data.chat_template = str(export.tokenizer), None
+    cast = find_cast(recipe, shop.launcher)
+    cast = dataclasses.replace(cast, student=dataclasses.replace(cast.student, shape=export.shape))
+    weights = cast.student.weights
+    assert weights
+    if weights.fingerprint() != folder.record().inputs["student.weights"]:
+        raise BadInput(f"{weights.key}: {weights.location} has changed since the adapters were trained; restore it")
+    kept = starting.read_kept(folder.path / "pruning.json") if recipe.student.prune else None
+    export = dataclasses.replace(export, frozen=starting.student_start(recipe, cast, kept, shop))
+    if weights.is_nemo or export.shape.changed(hf_settings={}) != weights.shape.changed(hf_settings={}):
+        return dataclasses.replace(export, base=str(to / "adapter" / "base"), writes_base=True)
+    base, revision = split_revision(weights.location) if weights.is_on_hub else (weights.location, None)
+    return dataclasses.replace(export, base=base, revision=revision)
+
+
+def export_step(
+    folder: RunFolder,
+    step: int,
+    to: Path,
+    shop: Workshop,
+    recipe: Recipe | None = None,
+    names: Sequence[str] | None = None,
+) -> None:
+    """Write the folders `names`, by default all that the recipe wants. None is touched until all are written."""
+    recipe, record = recipe or folder.recipe(), folder.record()
+    names = wanted_exports(recipe, record.student) if names is None else names
+    require_undamaged(folder.path / "tokenizer")
+    export = Export(recipe, record.student, folder.checkpoint(step), folder.path / "tokenizer", record.end_tokens)
+    if recipe.student.lora:
+        export = _with_frozen_weights(export, folder, to, shop)
+    older = record.exported_step if to == folder.path else None
+    with scratch_for(to / "export") as draft:
+        shop.alone(f"Exporting step {step}", "models.exporting:export_student", export, names, draft)
+        for name in names:
+            seal(draft / name, step)
+        places = [
+            replace_files(to / name, draft / name if name in names else None, to / "exports", older)
+            for name in EXPORTS
+            if name in names or older not in (None, step)
+        ]
+    for place in dict.fromkeys(filter(None, places)):
+        shop.display.say(f"What the export took the place of is now in {place}")
 
 
 def export(run: Path, step: int | None, to: Path | None) -> None:
     folder = RunFolder.existing(run)
-    step = chosen_step(folder, step)
-    if to is None:
-        to = folder.path / "exports" / folder.checkpoint(step).name
-    elif taken := [name for name in ("student", "hf", "adapter") if (to / name).exists()]:
+    if to is None and not folder.is_writable:
+        raise BadInput(f"{folder.path} is read-only; give --to")
+    if to and (taken := [name for name in EXPORTS if (to / name).exists()]):
         raise BadInput(f"--to: {to} already holds {listing(taken)}; give another folder")
-    with Display(console()) as display:
-        export_step(folder, step, to.absolute(), Workshop(Launcher(folder.logs), display))
-    print_results(to)
+    with folder.reading(step) as step, Display(console()) as display:
+        shop = Workshop(Launcher(folder.writable_logs), display)
+        place = (to or folder.path / "exports" / folder.checkpoint(step).name).absolute()
+        shop.mending(lambda: export_step(folder, step, place, shop))
+    print_results(to or place)

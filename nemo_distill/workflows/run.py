@@ -7,20 +7,21 @@ from nemo_distill.errors import BadInput
 from nemo_distill.launch.launcher import Launcher, lead
 from nemo_distill.launch.server import server_for
 from nemo_distill.launch.tasks import deadline
+from nemo_distill.manifest import write_folder
 from nemo_distill.plan.job import Job, Loaded
 from nemo_distill.plan.placement import accelerator_for
 from nemo_distill.plan.plan import Plan
+from nemo_distill.plan.record import record_of
 from nemo_distill.plan.room import can_save_in_background
 from nemo_distill.recipe import Recipe
 from nemo_distill.report.page import write_report
 from nemo_distill.report.tables import print_outcome
 from nemo_distill.report.terminal import Display, console
 from nemo_distill.report.trackers import Trackers
-from nemo_distill.runs.continuation import has_progress, require_continuable
+from nemo_distill.runs.continuation import moved_inputs, require_continuable
 from nemo_distill.runs.folder import Record, RunFolder
-from nemo_distill.storage import new_folder
 from nemo_distill.workflows import starting
-from nemo_distill.workflows.export import export_step
+from nemo_distill.workflows.export import export_step, wanted_exports
 from nemo_distill.workflows.workshop import Workshop
 
 
@@ -31,9 +32,11 @@ def run(recipe: Recipe) -> Path:
     def work(launcher: Launcher) -> None:
         with Display(console()) as display:
             shop = Workshop(launcher, display)
-            plan = shop.plan(recipe)
+            unused = [shop.plan(recipe)]  # A refused recipe leaves no folder. After damage, the plan is made again.
             with folder.lock():
-                _complete(plan, folder, shop, until)
+                shop.mending(
+                    lambda: _complete(unused.pop() if unused else shop.plan(recipe), folder, shop, until), folder
+                )
                 write_report([folder], folder.path / "report.html")
         print_outcome(folder)
 
@@ -41,40 +44,40 @@ def run(recipe: Recipe) -> Path:
     return folder.path
 
 
-def inputs_of(plan: Plan, read_weights: bool = True) -> dict[str, str]:
-    inputs: dict[str, str] = {}
-    if corpus := plan.survey.corpus:
-        inputs |= {"data.train": corpus.train.key, "data.validation": corpus.validation.key}
-    # These weights are loaded again at each start. The others live on in a checkpoint or a cache.
-    again = {
-        "teacher.weights": plan.targets_from == "teacher" and plan.cast.teacher,
-        "student.weights": plan.recipe.student.lora and plan.cast.student,
-    }
-    return inputs | {
-        key: member.weights.fingerprint() for key, member in again.items() if member and member.weights and read_weights
-    }
-
-
 def _complete(plan: Plan, folder: RunFolder, shop: Workshop, until: float) -> None:
     assert plan.steps
-    inputs, cast = inputs_of(plan), plan.cast
-    require_continuable(folder, plan.recipe, inputs)
-    exported = folder.record().exported_step if has_progress(folder) else None
+    record = record_of(plan)
+    require_continuable(folder, plan.recipe, record)
     done = max(folder.checkpoint_steps(), default=0)
-    if exported == plan.steps:
-        length = "train.epochs" if plan.recipe.train.epochs else "train.steps"
-        shop.display.say(f"The run in {folder.path} is finished. To go on, raise {length}.")
-        return
-    if exported and not done:
+    if record.exported_step == plan.steps:
+        return _add_exports(plan, folder, shop)
+    if record.exported_step and not done:
         raise BadInput(
             f"{folder.path} has no checkpoint to go on from; start a new run with student.weights: {folder.path}"
         )
-    record = Record(cast.student.shape, cast.teacher.shape if cast.teacher else None, plan.steps, inputs, exported)
-    if done < plan.steps:
+    if done < plan.steps or not folder.metrics.has_validation(done):
         shop.require_room(plan)
         _train(plan, folder, shop, record, done, until)
-    export_step(folder, plan.steps, folder.path, shop)
-    folder.write_record(dataclasses.replace(record, exported_step=plan.steps))
+    export_step(folder, plan.steps, folder.path, shop, plan.recipe)
+    folder.write_recipe(plan.recipe)
+    folder.write_record(dataclasses.replace(record, exported_step=plan.steps, finished_steps=record.lasting_steps))
+    return None
+
+
+def _add_exports(plan: Plan, folder: RunFolder, shop: Workshop) -> None:
+    """To a finished run, those that it lacks. Its recipe takes the settings that may change, such as moved paths."""
+    assert plan.steps
+    shape = plan.cast.student.shape
+    present = [name for name in wanted_exports(folder.recipe(), shape) if (folder.path / name).exists()]
+    lacking = [name for name in wanted_exports(plan.recipe, shape) if name not in present]
+    if lacking and plan.steps in folder.checkpoint_steps():
+        export_step(folder, plan.steps, folder.path, shop, plan.recipe, lacking)
+    elif "hf" in lacking and not folder.recipe().export.hf:
+        raise BadInput(f"export.hf: {folder.path} no longer has the checkpoint of step {plan.steps}; restore it")
+    if lacking or moved_inputs(folder, plan.recipe):
+        folder.write_recipe(plan.recipe)
+    length = "train.epochs" if plan.recipe.train.epochs else "train.steps"
+    shop.display.say(f"The run in {folder.path} is finished. To go on, raise {length}.")
 
 
 def start_training(plan: Plan, folder: RunFolder, shop: Workshop, record: Record, done: int) -> Job:
@@ -82,6 +85,9 @@ def start_training(plan: Plan, folder: RunFolder, shop: Workshop, record: Record
     recipe, cast, pruning = plan.recipe, plan.cast, folder.path / "pruning.json"
     if cache := plan.cache():
         cache.require_whole()
+        if record.cache_shards not in (None, cache.shards_digest):
+            shop.display.warn(f"{cache.path} was filled again, from the same teacher; its targets differ by rounding.")
+        record.cache_shards = cache.shards_digest
     teacher = starting.loaded(cast.teacher, shop) if cast.teacher and not cache else None
     start = kept = None
     if not done or recipe.student.lora:  # Otherwise the checkpoint holds every weight.
@@ -89,18 +95,24 @@ def start_training(plan: Plan, folder: RunFolder, shop: Workshop, record: Record
         start = starting.student_start(recipe, cast, kept, shop)
 
     folder.start(record, recipe, done)
-    if not done:
-        with new_folder(folder.path / "tokenizer") as draft:
-            cast.tokenizer.pretrained.save_pretrained(draft)
+    write_folder(folder.path / "tokenizer", cast.tokenizer.pretrained.save_pretrained, folder.path / "exports")
+    if kept:
+        starting.write_kept(pruning, kept)
+    elif not done:
         pruning.unlink(missing_ok=True)
-        if kept:
-            starting.write_kept(pruning, kept)
     student = Loaded(cast.student.shape, start, cast.student.weights.key if cast.student.weights else "student")
     job = Job(recipe, plan.layout, plan.corpus, cast.tokenizer.size, student, teacher, cache, plan.targets_from)
-    return dataclasses.replace(job, saves_in_background=can_save_in_background(plan))
+    is_due = done == record.steps or done % (recipe.train.eval_every or 1) == 0
+    return dataclasses.replace(
+        job,
+        saves_in_background=can_save_in_background(plan),
+        shortfall=sum(count for _, count in plan.short_steps),
+        validates_first=is_due and bool(done) and not folder.metrics.has_validation(done),
+    )
 
 
 def _train(plan: Plan, folder: RunFolder, shop: Workshop, record: Record, done: int, until: float) -> None:
+    shop.warn(plan)
     recipe, job = plan.recipe, start_training(plan, folder, shop, record, done)
     resumed = f", resuming after step {done}" if done else ""
     shop.display.say(f"Training to step {record.steps} in {recipe.train.precision}{resumed}; logs are in {folder.logs}")

@@ -13,7 +13,8 @@ from nemo_distill.plan.job import Loaded
 from nemo_distill.plan.plan import Plan
 from nemo_distill.plan.weights import Weights
 from nemo_distill.recipe import Recipe
-from nemo_distill.storage import built_once, digest, home, read_versioned, write_json
+from nemo_distill.shared import built_once
+from nemo_distill.storage import digest, home, read_versioned, write_json
 from nemo_distill.workflows.workshop import Workshop
 
 FORMAT = 1
@@ -22,7 +23,7 @@ _MAKERS = "models.starting_points"
 
 def _shared(kind: str, build: Callable[[Path], object], *identity: object) -> Path:
     described = [part.model_dump(mode="json") if isinstance(part, Architecture) else part for part in identity]
-    return built_once(home() / "models" / f"{kind}-{digest(FORMAT, described)}", build)
+    return built_once(home() / "models" / f"{kind}-{digest(FORMAT, described)}", build, trusts_unsealed=True)
 
 
 def checkpoint_of(weights: Weights, shop: Workshop) -> Path:

@@ -14,6 +14,7 @@ from nemo_distill.plan.placement import place
 from nemo_distill.plan.room import Fit, bare_memory, host_memory
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.values import seconds
+from nemo_distill.report.terminal import warn
 from nemo_distill.runs.folder import RunFolder, recipe_text
 from nemo_distill.storage import digest, write_file
 from nemo_distill.workflows.check import checked_plan
@@ -45,6 +46,8 @@ def _frozen(recipe: Recipe, layout: Layout, memory: int) -> tuple[Recipe, Option
 
 def _checked(recipe: Recipe, command: str, cache_may_be_missing: bool) -> tuple[Recipe, Options]:
     plan = checked_plan(recipe, command, elsewhere=True, cache_may_be_missing=cache_may_be_missing)
+    for warning in plan.warnings:
+        warn(warning, stderr=True)
     fit = Fit(plan)
     if problem := fit.tolerable_problem():
         assumed = "" if fit.is_known else " on GPUs of 80 GiB"

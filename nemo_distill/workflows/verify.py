@@ -19,17 +19,18 @@ from nemo_distill.launch.server import server_for
 from nemo_distill.plan.job import Job
 from nemo_distill.plan.layout import Demands, Layout
 from nemo_distill.plan.placement import accelerator_for, place, precision_for
+from nemo_distill.plan.record import record_of
 from nemo_distill.recipe import Recipe
 from nemo_distill.report.tables import print_table
 from nemo_distill.report.terminal import Display, console
-from nemo_distill.runs.folder import Record, RunFolder
+from nemo_distill.runs.folder import RunFolder
 from nemo_distill.storage import home
 from nemo_distill.verify import twins
 from nemo_distill.verify.cases import Case, case_of, default_recipe, machine_cases
 from nemo_distill.verify.checks import Check
 from nemo_distill.workflows.cache import fill
 from nemo_distill.workflows.export import export_step
-from nemo_distill.workflows.run import inputs_of, start_training
+from nemo_distill.workflows.run import start_training
 from nemo_distill.workflows.workshop import Workshop
 
 _HEAD_CHUNK = 24  # tokens, so that a twin's head walks several chunks
@@ -62,10 +63,7 @@ def _job(recipe: Recipe, case: Case, shop: Workshop) -> Job:
     if recipe.teacher and recipe.teacher.cache:
         fill(shop.plan(recipe, "cache"), shop, math.inf)
     plan = shop.plan(recipe)
-    record = Record(
-        plan.cast.student.shape, plan.cast.teacher.shape if plan.cast.teacher else None, twins.STEPS, inputs_of(plan)
-    )
-    job = start_training(plan, RunFolder.of(recipe), shop, record, done=0)
+    job = start_training(plan, RunFolder.of(recipe), shop, record_of(plan), done=0)
     return dataclasses.replace(job, head_options={"chunk_size": _HEAD_CHUNK, "compile": case.compiles})
 
 

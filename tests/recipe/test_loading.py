@@ -1,5 +1,6 @@
 """From a file and overrides to a Recipe, and what may change between two starts of a run."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from nemo_distill import distill
 from nemo_distill.errors import BadInput
 from nemo_distill.recipe import load_recipe
-from nemo_distill.recipe.comparison import forbidden_changes
+from nemo_distill.recipe.comparison import describe_change, fixed_settings
 from nemo_distill.recipe.loading import checked_again
 from nemo_distill.recipe.values import seconds
 from nemo_distill.recipe.yaml_file import dump_yaml
@@ -170,7 +171,7 @@ def test_any_override_is_applied_or_refused(load, key, value):
     ],
 )
 def test_what_may_change_when_a_run_continues(load, override, expected):
-    assert forbidden_changes(load(), load(override)) == expected
+    assert [describe_change(key, *pair) for key, pair in fixed_settings(load(), load(override)).items()] == expected
 
 
 def test_what_a_program_assigns_is_checked_like_an_override(load, tmp_path):
@@ -198,9 +199,18 @@ def test_a_resolved_path_is_not_expanded_again(tmp_path, monkeypatch, name):
 
 @pytest.mark.parametrize("name", ["${HOME}", "${NOT_SET_ANYWHERE}"])
 def test_a_run_reads_its_paths_as_it_stored_them(load, tmp_path, monkeypatch, name):
-    recipe, run = load(), RunFolder(tmp_path)
+    recipe, run = load(), RunFolder(tmp_path / name)
     recipe.output_dir = recipe.student.weights = str(tmp_path / name)
     run.write_recipe(recipe)
     assert run.recipe() == recipe
     monkeypatch.setenv("MODEL", "other")
     assert run.recipe("student.weights=/models/${MODEL}").student.weights == "/models/other"
+
+
+@pytest.mark.parametrize("text", ["1.10", "1.1", "1e3", "1_000", "+5", "2."])
+def test_a_name_that_looks_like_a_number_keeps_its_spelling(load, text):
+    recipe = load(
+        f"name={text}", "output_dir=null", f"data.train.0.channel={text}", f"student.config.rotary_base={text}"
+    )
+    assert recipe.name == recipe.data.train[0].channel == os.path.basename(recipe.output_dir) == text
+    assert type(base := recipe.student.config["rotary_base"]) in (int, float) and base == float(text)

@@ -1,6 +1,8 @@
 """What `test_checkpoints.py` has ranks run."""
 
 import math
+import os
+import signal
 import threading
 
 import torch
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 
 from nemo_distill.models import checkpoint_files
 from nemo_distill.runs.folder import RunFolder
-from nemo_distill.training import feed, fit
+from nemo_distill.training import feed, figures, fit
 
 _PATIENCE = 60  # seconds; only a test that fails comes near it
 
@@ -73,3 +75,19 @@ def train_waiting_for_the_next_batches(job, done, steps, deadline):
     feed.Feed._prepared = prepared
     _before_the_end_of_a_step(next_are_made)
     return fit.train(job, done, steps, deadline)
+
+
+def _in_the_validation_of_step_2(action):
+    steps, score = [], figures.ValidationFigures.__call__
+    _before_the_end_of_a_step(steps.append)
+    figures.ValidationFigures.__call__ = lambda *arguments: (steps[-1:] == [2] and action(), score(*arguments))[1]
+
+
+def train_with_a_signal_in_validation(job, *rest):
+    _in_the_validation_of_step_2(lambda: signal.raise_signal(signal.SIGTERM))
+    return fit.train(job, *rest)
+
+
+def train_with_a_kill_in_validation(job, *rest):
+    _in_the_validation_of_step_2(lambda: os.kill(os.getpid(), signal.SIGKILL))
+    return fit.train(job, *rest)

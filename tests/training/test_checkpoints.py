@@ -10,6 +10,7 @@ from nemo_distill.launch.launcher import Launcher
 from nemo_distill.portable.stack import without_unified_memory
 from nemo_distill.storage import home
 from tests import in_rank, reference, tiny
+from tests.launch.runs import assert_identical
 from tests.layouts import parallel
 from tests.trial import Trial
 
@@ -69,6 +70,18 @@ def test_without_room_for_a_copy_a_save_blocks(pair, tmp_path, train_with, monke
 def test_the_next_steps_batches_are_made_while_this_one_runs(pair, tmp_path, train_with):
     train_with("train_waiting_for_the_next_batches")
     assert len(Trial.of(tmp_path, pair.recipe(train=EVERY_STEP)).run().rows()) == 3
+
+
+@pytest.mark.parametrize(("fault", "steps", "code"), [("signal", 3, 75), ("kill", 2, 1)])
+def test_a_stop_during_validation_loses_no_step(pair, tmp_path, train_with, monkeypatch, fault, steps, code):
+    recipe = pair.recipe(train={"steps": steps, "global_batch_size": 2, "eval_every": 2, "save_every": 100})
+    whole, parted = Trial.of(tmp_path, recipe, "whole").run(), Trial.of(tmp_path, recipe, "parted")
+    train_with(f"train_with_a_{fault}_in_validation")
+    assert parted.command("run") == code
+    assert parted.folder.checkpoint_steps() == [2]
+    assert [row["step"] for row in parted.rows("validation")] == [0]
+    monkeypatch.undo()
+    assert_identical(parted.run(), whole)
 
 
 def test_a_converted_model_is_stored_in_the_parts_that_tensor_ranks_read(pair, tmp_path):

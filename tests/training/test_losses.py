@@ -1,8 +1,10 @@
 """Every term, weight and average, through the real trainer."""
 
 import dataclasses
+import shutil
 
 import pytest
+import safetensors.torch
 import torch
 
 from tests import reference, tiny
@@ -110,3 +112,19 @@ def test_nan_stops_the_run_and_keeps_the_last_checkpoint(pair, tmp_path, capsys)
     assert f"step {good + 1}: the loss is" in capsys.readouterr().err
     assert trial.folder.checkpoint_steps()[-1] == good
     assert all(tensor.isfinite().all() for tensor in trial.stored().values())
+
+
+@pytest.mark.parametrize("owner", ["teacher", "student"])
+def test_nan_in_the_given_weights_is_not_blamed_on_the_rate(pair, tmp_path, capsys, owner):
+    broken = shutil.copytree(getattr(pair, owner), tmp_path / owner) / "model.safetensors"
+    tensors = safetensors.torch.load_file(broken)
+    tensors["model.layers.1.mlp.down_proj.weight"][0, 0] = torch.nan
+    safetensors.torch.save_file(tensors, broken, {"format": "pt"})
+    trial = Trial.of(tmp_path, pair.recipe(parallel={"pipeline": 2}, **{owner: {"weights": str(broken.parent)}}))
+    assert trial.command("run") == 1
+    message = capsys.readouterr().err
+    assert f"{owner}.weights" in message and "Lower optim.lr" not in message
+    if owner == "teacher":
+        assert "linear_fc2.weight holds NaN" in message
+        assert trial.rows("validation")[0]["teacher_ce"] is None
+        assert trial.command("report") == 0

@@ -1,0 +1,43 @@
+"""What a run folder records of a plan, and so what a later start is compared with."""
+
+import dataclasses
+
+from nemo_distill.plan.plan import Plan
+from nemo_distill.runs.continuation import has_progress, moved_inputs
+from nemo_distill.runs.folder import Record, RunFolder
+from nemo_distill.storage import digest
+
+
+def _inputs(plan: Plan, folder: RunFolder, read_weights: bool) -> dict[str, str]:
+    inputs, cast = {"tokenizer": plan.cast.tokenizer.numbering}, plan.cast
+    if corpus := plan.survey.corpus:
+        inputs |= {"data.train": corpus.train.key, "data.validation": corpus.validation.key}
+    if (cache := plan.cache(read_weights=False)) and (recorded := cache.recorded()):
+        inputs["teacher.cache"] = digest(recorded["settings"])
+    moved = moved_inputs(folder, plan.recipe)
+    # Once there is a checkpoint, only LoRA loads the student's weights again.
+    for key, member, is_loaded in (
+        ("teacher.weights", cast.teacher if plan.targets_from == "teacher" else None, True),
+        ("student.weights", cast.student, plan.recipe.student.lora or not has_progress(folder)),
+    ):
+        if member and member.weights and (key in moved or (is_loaded and read_weights)):
+            inputs[key] = member.weights.fingerprint()
+    return inputs
+
+
+def record_of(plan: Plan, read_weights: bool = True) -> Record:
+    """Without `read_weights`, only weights whose path has changed are read for their digest."""
+    folder, cast = RunFolder.of(plan.recipe), plan.cast
+    inputs = _inputs(plan, folder, read_weights)
+    record = Record(cast.student.shape, cast.teacher.shape if cast.teacher else None, plan.steps or 0, inputs)
+    if not has_progress(folder):
+        return record
+    stored = folder.record()
+    return dataclasses.replace(
+        stored,
+        student=record.student,
+        teacher=record.teacher,
+        steps=record.steps,
+        inputs=stored.inputs | inputs,
+        short_steps=plan.short_steps,
+    )

@@ -1,0 +1,98 @@
+"""A run and a cache are compared with a recipe by content, nulls included, wherever the files now lie."""
+
+import dataclasses
+import json
+import shutil
+
+import pytest
+
+from nemo_distill.cli import main
+from tests import tiny
+from tests.launch.runs import assert_identical
+from tests.trial import Trial
+
+STOP = ("run", "train.time_limit=0.001s")
+
+
+@pytest.fixture
+def project(pair, tmp_path):
+    """Copies of the inputs, with a teacher that has a window."""
+    (folder := tmp_path / "project").mkdir()
+    teacher = tiny.save_model(folder / "teacher", "mistral", sliding_window=4)
+    student, data = shutil.copytree(pair.student, folder / "student"), shutil.copy(pair.data, folder / "rows.jsonl")
+    return dataclasses.replace(pair, teacher=teacher, student=student, data=data)
+
+
+def refusal(trial, capsys, *arguments):
+    assert trial.command(*arguments) == 2
+    return capsys.readouterr().err
+
+
+def test_a_setting_that_becomes_null_or_an_edited_config_is_a_change(project, tmp_path, capsys):
+    live = Trial.of(tmp_path, project.recipe(train={"steps": 2}), "live")
+    cached = Trial.of(tmp_path, project.recipe(teacher={"cache": {"path": str(tmp_path / "cache")}}), "cached")
+    assert (live.command(*STOP), cached.command("cache")) == (75, 0)
+    for trial in (live, cached):
+        assert "window_size: [3, 0] -> not set" in refusal(trial, capsys, "check", "teacher.config={window_size: null}")
+    config = project.teacher / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_theta": 500}))
+    assert "the teacher's rotary_base: 10000.0 -> 500.0" in refusal(live, capsys, "run")
+
+
+def test_a_run_knows_its_cache_by_content(project, tmp_path, capsys):
+    cache = tmp_path / "cache"
+    trial = Trial.of(tmp_path, project.recipe(teacher={"cache": {"path": str(cache)}}, train={"steps": 3}))
+    assert (trial.command("cache"), trial.command(*STOP)) == (0, 75)
+    cache.rename(tmp_path / "moved")
+    assert trial.command("cache", "train.precision=bf16") == trial.command("check") == 0
+    assert trial.command(*STOP) == 75
+    assert "was filled again" in capsys.readouterr().out
+    shutil.rmtree(cache)
+    project.teacher.rename(tmp_path / "first teacher")
+    tiny.save_model(project.teacher, "mistral", seed=9, sliding_window=4)
+    assert trial.command("cache") == 0
+    assert "teacher.cache: its content has changed" in refusal(trial, capsys, "run")
+    trial.run(f"teacher.cache.path={tmp_path / 'moved'}", f"teacher.weights={tmp_path / 'first teacher'}")
+
+
+def test_a_run_goes_on_after_it_and_its_inputs_have_moved(project, tmp_path, capsys):
+    recipe = project.recipe(train={"steps": 4, "eval_every": 4})
+    whole, trial = Trial.of(tmp_path, recipe, "whole").run(), Trial.of(project.data.parent, recipe)
+    assert trial.command(*STOP) == 75
+    moved = Trial(project.data.parent.rename(tmp_path / "moved") / trial.file.name)
+    assert main(["run", str(moved.path), STOP[1]]) == 75
+    assert main(["run", str(moved.path / "recipe.yaml"), STOP[1]]) == 75
+    assert moved.folder.checkpoint_steps() == [2, 3] and not project.data.parent.exists()
+
+    other = tiny.save_model(tmp_path / "other", seed=5, num_hidden_layers=4, tie_word_embeddings=True)
+    assert main(["check", str(moved.path), f"student.weights={other}"]) == 2
+    assert "student.weights: its content has changed" in capsys.readouterr().err
+    student, rows = ((tmp_path / "moved" / name).rename(tmp_path / name) for name in ("student", "rows.jsonl"))
+    paths = (f"student.weights={student}", f"data.train={rows}", f"data.validation={rows}")
+    assert main(["run", str(moved.path), *paths, "train.time_limit=null"]) == 0
+    assert_identical(moved, whole)
+
+
+def test_more_epochs_go_on_where_the_short_last_batch_ended(pair, tmp_path):
+    trial = Trial.of(tmp_path, pair.recipe(train={"steps": None, "epochs": 1, "global_batch_size": 3})).run()
+    assert trial.command("run", "train.epochs=2", STOP[1]) == 75
+    trial.run("train.epochs=2").run("train.epochs=3")
+    targets = [row["target_tokens"] for row in trial.rows()]
+    assert [sum(targets[start : start + 3]) for start in range(0, len(targets), 3)] == [78] * 3
+
+
+def test_eval_and_report_say_what_they_do_not_use_or_cannot_compare(pair, tmp_path, capsys):
+    rows = [row | {"channel": "red\x1b[31m"} for row in pair.rows]
+    first = Trial.of(tmp_path, pair.recipe(), "first").run()
+    assert "eval does not use student.weights" in refusal(first, capsys, "eval", f"student.weights={pair.teacher}")
+    channels = f"data.validation={tiny.write_rows(tmp_path / 'channels.jsonl', rows)}"
+    assert first.command("eval", "--samples", 0, "optim.lr=1e-3", "slurm.account=x", channels) == 0
+    shown = capsys.readouterr()
+    assert "eval does not use slurm.account" in shown.err
+    assert "red\\x1b[31m" in shown.out and "\x1b" not in shown.out
+
+    others = tiny.write_rows(tmp_path / "others.jsonl", tiny.uneven_rows(seed=1))
+    second = Trial.of(tmp_path, pair.recipe(data={"validation": str(others)}), "second").run()
+    assert first.rows("validation")[0]["target_tokens"] == second.rows("validation")[0]["target_tokens"]
+    assert first.command("report", second.path, "--to", tmp_path / "both.html") == 0
+    assert "validation sets differ" in (tmp_path / "both.html").read_text()
