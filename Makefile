@@ -15,7 +15,15 @@ install: .venv/installed
 demo: install
 	$(BIN)/nemo-distill run recipes/quickstart.yaml
 
-test: install
+# What transformers 5 needs beyond the environment. It lies beside it, since NeMo needs 4.57.
+TRANSFORMERS_5 := transformers==5.27.1 huggingface_hub==2.8.0 tokenizers==0.23.3 kernels==0.19.3 tomlkit==0.15.3 \
+	httpx2==2.18.2 httpcore2==2.18.2 truststore==0.10.5 anyio==4.16.0
+.venv/transformers5: .venv/installed Makefile
+	rm -rf $@ $@.partial
+	$(BIN)/pip install --quiet --no-deps --target $@.partial $(TRANSFORMERS_5)
+	mv $@.partial $@
+
+test: install .venv/transformers5
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install
