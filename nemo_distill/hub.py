@@ -1,10 +1,13 @@
-"""`hf://` names as local folders. What was fetched once is used again without the network."""
+"""`hf://` names as local folders. What was fetched once is used again without the network, unless it has gone."""
 
+import fnmatch
+import json
+import re
 from pathlib import Path
 
-from nemo_distill.errors import BadInput
+from nemo_distill.errors import BadInput, listing
 from nemo_distill.recipe.values import HUB
-from nemo_distill.storage import digest, home, write_file
+from nemo_distill.storage import digest, home, write_file, write_json
 
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 
@@ -28,19 +31,47 @@ def local_folder(location: str, key: str, weights: bool = False) -> Path:
     return folder if any(folder.glob("*.safetensors")) else _fetch(location, key, ["pytorch_model*.bin"], settings.name)
 
 
-def _fetch(location: str, key: str, patterns: list[str], revision: str | None) -> Path:
-    memo = home() / "hub" / digest(location, patterns, revision)
-    if memo.exists() and (folder := Path(memo.read_text())).is_dir():
-        return folder
-    from huggingface_hub import snapshot_download
+def _files_in(folder: Path, patterns: list[str]) -> list[str]:
+    """With the links whose files were purged."""
+    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+    return sorted(name for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in patterns))
 
-    repository = split_revision(location)[0]
+
+def _download(location: str, key: str, patterns: list[str], revisions: list[str | None]) -> Path:
+    """The first of the `revisions` that the hub still has."""
+    from huggingface_hub import errors, snapshot_download
+
+    repository, (revision, *others) = split_revision(location)[0], revisions
     try:
-        folder = Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
     except (OSError, ValueError) as error:
+        if others and isinstance(error, errors.RevisionNotFoundError):
+            return _download(location, key, patterns, others)
         raise BadInput(
             f"{key}: cannot get {location} ({str(error).strip().splitlines()[0]}); check the name, log in with "
             "`hf auth login` if it is gated, or run `nemo-distill prepare` where there is a network"
         ) from None
+
+
+def _fetch(location: str, key: str, patterns: list[str], revision: str | None) -> Path:
+    memo = home() / "hub" / digest(location, patterns, revision)
+    listed, earlier, names = memo.with_suffix(".files"), None, list[str]()
+    if memo.exists() and re.fullmatch("[0-9a-f]{40}", (noted := Path(memo.read_text(errors="replace"))).name):
+        earlier = noted
+        try:
+            names, is_known = json.loads(listed.read_bytes()), True
+        except (OSError, ValueError):  # An earlier release kept no list. Its settings must still need no network.
+            names = _files_in(earlier, patterns)
+            is_known = bool(names) and patterns == _SETTINGS
+        if is_known and earlier.is_dir() and all((earlier / name).exists() for name in names):
+            return earlier
+    folder = _download(location, key, patterns, [earlier.name, revision] if earlier else [revision])
+    # With no network, the download gives whatever is left in the cache.
+    if earlier and earlier.name == folder.name and (gone := [name for name in names if not (folder / name).exists()]):
+        raise BadInput(
+            f"{key}: {listing(gone)} of {location} have gone from {folder}, and cannot be fetched again here; "
+            "run `nemo-distill prepare` where there is a network"
+        )
+    write_json(listed, _files_in(folder, patterns))
     write_file(memo, str(folder))
     return folder
