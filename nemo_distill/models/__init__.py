@@ -1,4 +1,4 @@
 """Architectures, checkpoints, pruning, adapters, and the model that holds student and teacher.
 
-`architecture`, `hf_config`, `hf_tensors` and `selection` need no NeMo, so a run is planned without it.
+`architecture`, `gpt_fields`, `labels`, `selection` and the `hf_` modules need no NeMo, so a run is planned without it.
 """

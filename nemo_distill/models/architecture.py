@@ -6,34 +6,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from nemo_distill.errors import BadInput, suggestion
+from nemo_distill.models.gpt_fields import HARMLESS, ROUTER_TRAINING, UNSUPPORTED, is_unsupported, setter_of
 
-# `GPTConfig` fields that change the mathematics in ways that our layers or the export do not follow, with defaults.
-UNSUPPORTED: dict[str, Any] = {
-    **dict.fromkeys(("multi_latent_attention", "rotary_interleaved", "heterogeneous_block_specs"), False),
-    **dict.fromkeys(("moe_router_enable_expert_bias", "moe_apply_probs_on_input", "qk_l2_norm"), False),
-    **dict.fromkeys(("mtp_num_layers", "softmax_scale", "no_rope_freq", "window_attn_skip_freq")),
-    **dict.fromkeys(("activation_func_clamp_value", "moe_shared_expert_intermediate_size")),
-    **dict.fromkeys(("moe_router_topk_scaling_factor", "moe_router_group_topk", "moe_expert_capacity_factor")),
-    "softmax_type": "vanilla",
-    "moe_router_score_function": "softmax",
-    "moe_layer_freq": 1,
-    "glu_linear_offset": 0,
-}
-_SET_BY_THE_RUN = {
-    "parallel": ("parallel", "pipeline", "p2p"),
-    "train.precision": ("dtype", "bf16", "fp16", "fp8", "fp4", "fp32_residual", "autocast"),
-    "train.recompute": ("recompute",),
-    "the trainer": (
-        "_spec",
-        "_fn",
-        "init_method",
-        "initialization",
-        "per_token_loss",
-        "cuda_graph",
-        "backend",
-        "defer_",
-    ),
-}
 TENSOR_SHAPING = (
     *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "groups", "head_size", "normalization"),
     *("gated_linear_unit", "add_bias_linear", "has_qkv_bias", "qk_layernorm", "share_embeddings_and_output_weights"),
@@ -91,7 +65,7 @@ class Architecture(BaseModel):
     num_labels: PositiveInt | None = None
     """A classifier's outputs. Its head takes the place of the output layer."""
     other: dict[str, Any] = {}
-    """Further `GPTConfig` fields, which leave the model's outputs as they are."""
+    """Further `GPTConfig` fields, which leave the outputs of a model as they are unless it is training."""
     hf_settings: dict[str, Any] = {}
     """Token ids, label names and generation settings that an export carries over."""
 
@@ -146,16 +120,16 @@ class Architecture(BaseModel):
     def overridden(
         self, config: dict[str, Any], key: str, gpt_config_fields: Callable[[], Collection[str]]
     ) -> "Architecture":
-        """With a recipe's `config` applied. `gpt_config_fields` is slow, and is asked only about unusual names."""
+        """With a recipe's `config` applied. `gpt_config_fields` is slow, and is asked only about unknown names."""
         own = CONFIG_FIELDS & config.keys()
         for name in config.keys() - own:
-            if setter := next(
-                (by for by, parts in _SET_BY_THE_RUN.items() if any(part in name for part in parts)), None
-            ):
+            if setter := setter_of(name):
                 raise BadInput(f"{key}.{name} is set by {setter}; remove it")
-            if name in UNSUPPORTED and config[name] != UNSUPPORTED[name]:
+            if is_unsupported(name, config[name]):
                 raise BadInput(f"{key}.{name} is not supported; remove it")
-            if name not in UNSUPPORTED and name not in (known := gpt_config_fields()):
+            if name not in UNSUPPORTED.keys() | HARMLESS | ROUTER_TRAINING:
+                if name in (known := gpt_config_fields()):
+                    raise BadInput(f"{key}.{name} is new in this Megatron, and is not supported; remove it")
                 raise BadInput(f"{key}.{name} is not a field of GPTConfig; {suggestion(name, known)}")
         other = self.other | {name: config[name] for name in config.keys() - own - UNSUPPORTED.keys()}
         try:

@@ -1,5 +1,8 @@
 """Hugging Face folders: their weights as Megatron's tensors, and back."""
 
+import pickle
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,33 +11,47 @@ import torch
 from huggingface_hub import save_torch_state_dict
 
 from nemo_distill.errors import BadInput
+from nemo_distill.models import hf_tokens
 from nemo_distill.models.architecture import Architecture
 from nemo_distill.models.hf_config import hf_config
-from nemo_distill.models.hf_tensors import mappings, require_tensors, weight_files
+from nemo_distill.models.hf_folder import Header, weight_files
+from nemo_distill.models.hf_tensors import HF_EMBEDDING, HF_OUTPUT, mappings, places
 from nemo_distill.storage import write_json
 
 Tensors = dict[str, torch.Tensor]
+# Beside a config that names 4.57 or no version, loading any large tokenizer warns falsely that it is a faulty one.
+_TRANSFORMERS_VERSION = "5.0.0"
+
+
+def _read_file(file: Path, key: str) -> Tensors:
+    try:
+        if file.suffix == ".safetensors":
+            return safetensors.torch.load_file(file)
+        return dict(torch.load(file, "cpu", weights_only=True))
+    except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        raise BadInput(f"{key}: {file} is damaged ({reason}); copy it again") from None
 
 
 def read_hf(folder: Path, shape: Architecture, key: str) -> Tensors:
     """In bf16 if stored so, and else in fp32, which holds fp16 exactly."""
     stored: Tensors = {}
-    for file in weight_files(folder):
-        is_safe = file.suffix == ".safetensors"
-        stored |= safetensors.torch.load_file(file) if is_safe else torch.load(file, "cpu", weights_only=True)
-    require_tensors(stored, shape, f"{key}: {folder}")
-    embedding = stored["model.embed_tokens.weight"]
-    if shape.tied and not torch.equal(stored.get("lm_head.weight", embedding), embedding):
+    for file in weight_files(folder, key):
+        stored |= _read_file(file, key)
+    headers = {name: Header(tuple(t.shape), str(t.dtype).removeprefix("torch.")) for name, t in stored.items()}
+    found = places(headers, shape, f"{key}: {folder}")
+    parts = {name: stored[place.name][place.index] for name, place in found.items()}
+    if shape.tied and not torch.equal(stored.get(HF_OUTPUT, parts[HF_EMBEDDING]), parts[HF_EMBEDDING]):
         raise BadInput(
             f"{key}: {folder} ties its embeddings, yet lm_head.weight differs; set tie_word_embeddings to false"
         )
     dtype = torch.bfloat16 if all(t.dtype == torch.bfloat16 for t in stored.values() if t.dim() > 1) else torch.float32
+    stored.clear()  # so that each tensor is freed once it is joined
     tensors = {}
     for mapping in mappings(shape, shape.family):
-        try:
-            tensors[mapping.ours] = mapping.joined([stored.pop(name).to(dtype) for name in mapping.theirs], shape)
-        except RuntimeError:
-            raise BadInput(f"{key}: in {folder}, {mapping.theirs[0]} has another shape than config.json says") from None
+        tensor = mapping.joined([parts.pop(name).to(dtype) for name in mapping.theirs], shape)
+        is_view_of_stack = len(mapping.theirs) == 1 and found[mapping.theirs[0]].index
+        tensors[mapping.ours] = tensor.clone() if is_view_of_stack else tensor
     return tensors
 
 
@@ -46,13 +63,33 @@ def hf_named(tensors: Tensors, shape: Architecture) -> Tensors:
     return named
 
 
-def write_hf(folder: Path, shape: Architecture, tensors: Tensors, task: str, tokenizer: Any) -> None:
+def _follow_umask(config: Path) -> None:
+    """safetensors writes files that their owner alone can read, and a tokenizer copies some of its own."""
+    for file in config.parent.iterdir():
+        if file.is_file():
+            shutil.copymode(config, file)
+
+
+def write_hf(
+    folder: Path, shape: Architecture, tensors: Tensors, task: str, tokenizer: Any, end_tokens: Sequence[int] = ()
+) -> None:
+    """`end_tokens` end training's answers and documents, or a classifier's rows; the most frequent comes first."""
     named = hf_named(tensors, shape)
     folder.mkdir(parents=True, exist_ok=True)
     save_torch_state_dict(named, folder, metadata={"format": "pt"})
-    dtype = str(named["model.embed_tokens.weight"].dtype).removeprefix("torch.")
-    ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    write_json(folder / "config.json", ids | hf_config(shape, task) | {"dtype": dtype, "torch_dtype": dtype})
-    if not shape.num_labels and (generation := shape.hf_settings.get("generation")):
-        write_json(folder / "generation_config.json", generation)
-    tokenizer.save_pretrained(folder)
+    exported = hf_tokens.exported_tokenizer(tokenizer, shape, end_tokens)
+    hf_tokens.save_tokenizer(exported, folder)
+    ids, version = hf_tokens.token_ids(shape, tokenizer, exported, end_tokens), _TRANSFORMERS_VERSION
+    dtypes = dict.fromkeys(("dtype", "torch_dtype"), str(named[HF_EMBEDDING].dtype).removeprefix("torch."))
+    write_json(folder / "config.json", hf_config(shape, task) | ids | dtypes | {"transformers_version": version})
+    if not shape.num_labels:
+        generation = hf_tokens.generation_config(shape, ids, max(tokenizer.get_vocab().values()) + 1)
+        write_json(folder / "generation_config.json", generation | {"transformers_version": version})
+    _follow_umask(folder / "config.json")
+
+
+def write_adapter(folder: Path, named: Tensors, config: dict[str, Any]) -> None:
+    """What `lora.as_peft` gives."""
+    safetensors.torch.save_file(named, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    write_json(folder / "adapter_config.json", config)
+    _follow_umask(folder / "adapter_config.json")

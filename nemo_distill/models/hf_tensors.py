@@ -1,21 +1,22 @@
-"""Which Hugging Face tensors make each Megatron tensor, and how they are joined and parted."""
+"""Which Hugging Face tensors make each Megatron tensor, how large they are, and how they are joined and parted."""
 
 import dataclasses
-import json
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import safetensors
-
 from nemo_distill.errors import BadInput, listing
 from nemo_distill.models.architecture import Architecture
+from nemo_distill.models.hf_folder import Header, read_headers, weight_files
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
+HF_EMBEDDING, HF_OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
+_FLOATS = ("BF16", "F16", "F32", "F64", "bfloat16", "float16", "float32", "float64")  # as safetensors and torch say
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,45 +74,87 @@ def _layer(shape: Architecture, family: str, ours: str, theirs: str) -> Iterator
 
 
 def mappings(shape: Architecture, family: str) -> list[Mapping]:
-    found = [Mapping(EMBEDDING, ("model.embed_tokens.weight",))]
+    found = [Mapping(EMBEDDING, (HF_EMBEDDING,))]
     for number in range(shape.num_layers):
         found += _layer(shape, family, f"decoder.layers.{number}", f"model.layers.{number}")
     found += _module("decoder.final_layernorm.", ["model.norm"], shape.normalization == "LayerNorm")
-    return (
-        found if shape.tied else [*found, Mapping(OUTPUT, ("score.weight" if shape.num_labels else "lm_head.weight",))]
-    )
+    return found if shape.tied else [*found, Mapping(OUTPUT, ("score.weight" if shape.num_labels else HF_OUTPUT,))]
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """The files that `transformers` would load. Empty if there are none."""
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if (folder / name).exists():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").exists():
-            return [folder / file for file in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    return []
+def _size(name: str, shape: Architecture) -> tuple[int, ...]:
+    hidden, inner = shape.hidden_size, shape.expert_size or shape.ffn_hidden_size
+    queries, keys = shape.num_attention_heads * shape.head_size, shape.groups * shape.head_size
+    sizes: dict[str, tuple[int, ...]] = {
+        **dict.fromkeys(("embed_tokens", "lm_head"), (shape.vocab_size or 0, hidden)),
+        **dict.fromkeys(("input_layernorm", "post_attention_layernorm", "norm"), (hidden,)),
+        **dict.fromkeys(("q_norm", "k_norm"), (shape.head_size,)),
+        **dict.fromkeys(("k_proj", "v_proj"), (keys, hidden)),
+        **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), (inner, hidden)),
+        **dict.fromkeys(("down_proj", "w2"), (hidden, inner)),
+        "q_proj": (queries, hidden),
+        "o_proj": (hidden, queries),
+        "gate": (shape.num_moe_experts or 0, hidden),
+        "score": (shape.num_labels or 0, hidden),
+    }
+    module, kind = name.split(".")[-2:]
+    return sizes[module][:1] if kind == "bias" else sizes[module]
 
 
-def require_tensors(present: Collection[str], shape: Architecture, where: str) -> None:
-    needed = [name for mapping in mappings(shape, shape.family) for name in mapping.theirs]
-    harmless = {*needed, *(["lm_head.weight"] if shape.tied else [])}
-    extra = [name for name in present if name not in harmless and not name.endswith("rotary_emb.inv_freq")]
-    for problem, names in (("lacks the tensors", [n for n in needed if n not in present]), ("has no place for", extra)):
-        if names:
-            raise BadInput(f"{where} {problem} {listing(names)}; its weights and config.json must be of one model")
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Where a folder keeps a tensor that `mappings` names."""
+
+    name: str
+    size: tuple[int, ...]
+    """Of the whole stored tensor."""
+    index: tuple[int | slice, ...] = ()
+
+
+def _place(name: str, shape: Architecture, stored: Collection[str]) -> Place:
+    """`transformers` 5 may stack all experts of a layer, gate above up, and calls Mixtral's block `mlp`."""
+    size = _size(name, shape)
+    names = [name, name.replace(".block_sparse_moe.", ".mlp."), name.replace(".mlp.", ".block_sparse_moe.")]
+    names += [HF_OUTPUT] * (name == HF_EMBEDDING and shape.tied)
+    names += [other.removeprefix("model.") for other in names]  # from a model that was saved without its head
+    for other in names:
+        if other in stored:
+            return Place(other, size)
+        if expert := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", other):
+            is_down, start = expert[3] in ("down_proj", "w2"), size[0] * (expert[3] in ("up_proj", "w3"))
+            if (stack := f"{expert[1]}.{'down_proj' if is_down else 'gate_up_proj'}") in stored:
+                whole = (shape.num_moe_experts or 0, size[0] * (1 if is_down else 2), size[1])
+                return Place(stack, whole, (int(expert[2]), slice(start, start + size[0])))
+    return Place(name, size)
+
+
+def places(stored: dict[str, Header], shape: Architecture, where: str) -> dict[str, Place]:
+    """For each tensor of the model. Refuses weights that are not exactly those of `shape`."""
+    names = [name for mapping in mappings(shape, shape.family) for name in mapping.theirs]
+    found = {name: _place(name, shape, stored) for name in names}
+    needed = {place.name: place.size for place in found.values()}
+    if shape.tied and HF_OUTPUT in stored:
+        needed[HF_OUTPUT] = _size(HF_OUTPUT, shape)
+    present = {name: stored[name] for name in needed if name in stored}
+    if others := [f"{name} ({header.dtype})" for name, header in present.items() if header.dtype not in _FLOATS]:
+        raise BadInput(f"{where} has quantised or integer tensors: {listing(others, 3)}; give it in bf16, fp16 or fp32")
+    problems = {
+        "lacks the tensors": [name for name in needed if name not in stored],
+        "has no place for": [n for n in stored if n not in needed and not n.endswith("rotary_emb.inv_freq")],
+        "has other shapes than config.json says:": [
+            f"{name} is {list(header.size)}, not {list(needed[name])}"
+            for name, header in present.items()
+            if header.size != needed[name]
+        ],
+    }
+    if told := [f"{problem} {listing(names, 4)}" for problem, names in problems.items() if names]:
+        raise BadInput(f"{where} {', and '.join(told)}; its weights and config.json must be of one model")
+    return found
 
 
 def require_whole(folder: Path, shape: Architecture, key: str) -> None:
-    """Check a folder's weights by the files' headers alone."""
-    files = weight_files(folder)
+    """Check a folder's weights by the files' headers alone. PyTorch's own format has none."""
+    files = weight_files(folder, key)
     if missing := [file.name for file in files if not file.exists()] if files else ["model.safetensors"]:
         raise BadInput(f"{key}: {folder} lacks {listing(missing)}; copy the whole model")
     if files[0].suffix == ".safetensors":
-        present = set()
-        for path in files:
-            try:
-                with safetensors.safe_open(path, "numpy") as file:
-                    present |= set(file.keys())
-            except safetensors.SafetensorError as error:
-                raise BadInput(f"{key}: {path} is damaged ({error}); copy it again") from None
-        require_tensors(present, shape, f"{key}: {folder}")
+        places(read_headers(files, key), shape, f"{key}: {folder}")

@@ -11,7 +11,6 @@ from nemo.collections.llm.peft.utils import ParallelLinearAdapter, get_adapter_a
 from torch import Tensor
 
 from nemo_distill.models.architecture import Architecture
-from nemo_distill.models.hf_config import hf_config
 from nemo_distill.models.hf_tensors import OUTPUT, mappings
 from nemo_distill.portable.norms import NormLinear
 from nemo_distill.recipe.models import Lora
@@ -77,11 +76,11 @@ def merged(tensors: dict[str, Tensor], lora: Lora) -> dict[str, Tensor]:
 
 
 def as_peft(
-    tensors: dict[str, Tensor], shape: Architecture, lora: Lora, base: str
+    tensors: dict[str, Tensor], shape: Architecture, lora: Lora, base: str, revision: str | None = None
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """An adapter's tensors and config. Layers that Megatron fuses each get a copy of their shared first matrix."""
     named, modules = {}, set()
-    for mapping in mappings(shape, hf_config(shape)["model_type"]):
+    for mapping in mappings(shape, shape.family):  # Families differ only in their names for experts.
         module = mapping.ours.removesuffix(".weight")
         if module + _IN in tensors:
             for name, part in mapping.parted(tensors[module + _OUT], shape).items():
@@ -93,6 +92,7 @@ def as_peft(
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
+        "revision": revision,
         "target_modules": sorted(modules),
     }
     if shape.num_labels:

@@ -14,8 +14,9 @@ from nemo.lightning import io
 
 from nemo_distill.errors import BadInput, listing, suggestion
 from nemo_distill.models import weights
-from nemo_distill.models.architecture import CONFIG_FIELDS, UNSUPPORTED, Architecture
+from nemo_distill.models.architecture import CONFIG_FIELDS, Architecture
 from nemo_distill.models.gpt import ACTIVATIONS, CLASSES, CLASSIFIER_KEY
+from nemo_distill.models.gpt_fields import is_unsupported
 from nemo_distill.models.hf_tensors import EMBEDDING
 from nemo_distill.portable.layers import block_spec
 from nemo_distill.recipe.values import HUB
@@ -54,7 +55,7 @@ def _architecture(model: Any, key: str) -> Architecture:
     values |= config.__arguments__ if isinstance(config, fiddle.Buildable) else vars(config)
 
     activation = _name_of(values["activation_func"])
-    odd = [name for name, default in UNSUPPORTED.items() if values.get(name, default) != default]
+    odd = [name for name, value in values.items() if is_unsupported(name, value)]
     if _name_of(values["transformer_layer_spec"]) not in (*_STOCK_SPECS, block_spec.__name__):
         odd.append("a layer spec of its own")
     if activation not in ACTIVATIONS:

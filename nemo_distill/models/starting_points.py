@@ -10,6 +10,7 @@ from nemo_distill.models.cutting import cut
 from nemo_distill.models.gpt import whole_gpt
 from nemo_distill.models.hf_files import read_hf
 from nemo_distill.models.hf_tensors import EMBEDDING, OUTPUT
+from nemo_distill.models.labels import head_order
 from nemo_distill.models.selection import Kept
 
 
@@ -35,9 +36,11 @@ def initialise(shape: Architecture, seed: int, folder: Path) -> None:
 def derive(
     source: Path, before: Architecture, key: str, after: Architecture, kept: Kept | None, seed: int, folder: Path
 ) -> None:
-    """Cut a model, give it a classifier's head, or both."""
+    """Cut a model, give it a classifier's head or put that in its teacher's order, or both."""
     tensors = nemo_files.read_tensors(source, before, key)
     tensors = cut(tensors, before, kept) if kept else tensors
     if after.num_labels != before.num_labels:
         tensors[OUTPUT] = _new_head(after, seed).to(tensors[EMBEDDING].dtype)
+    elif order := head_order(before, after):
+        tensors[OUTPUT] = tensors[OUTPUT][order]
     nemo_files.write_weights(folder, after, tensors, key)

@@ -75,7 +75,9 @@ def find_teacher(recipe: Recipe, launcher: Launcher, needs_weights: bool) -> Mem
             raise BadInput(
                 "teacher.weights is required here; give it, or a teacher.cache that `nemo-distill cache` has filled"
             )
-        weights = find_weights(section.weights, "teacher.weights", launcher)
+        # A student may be cut from it, and through a cache it reads each row's context too.
+        only_teaches = not (section.cache or (recipe.student.prune and not recipe.student.weights))
+        weights = find_weights(section.weights, "teacher.weights", launcher, recipe.data.seq_length, only_teaches)
     except BadInput:
         # Weights that have gone since they filled the cache are not missed.
         if needs_weights or not recorded or section.weights not in (None, recorded["teacher"]["weights"]):
@@ -162,7 +164,8 @@ def find_cast(recipe: Recipe, launcher: Launcher, needs_teacher: bool = False) -
     """With `needs_teacher`, a cache does not stand in for the teacher's weights."""
     section = recipe.student
     teacher = find_teacher(recipe, launcher, needs_teacher or bool(section.prune and not section.weights))
-    weights = find_weights(section.weights, "student.weights", launcher) if section.weights else None
+    tokens = recipe.data.seq_length
+    weights = find_weights(section.weights, "student.weights", launcher, tokens) if section.weights else None
     tokenizer, location = _tokenizer(recipe, teacher, weights)
     if weights:
         origin = _shape_with(weights, weights.shape, section, "student", launcher)

@@ -1,5 +1,6 @@
 """What a recipe's `weights` and `nemo_recipe` stand for, from configs alone."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import json
@@ -11,8 +12,10 @@ from nemo_distill.errors import BadInput
 from nemo_distill.hub import local_folder
 from nemo_distill.launch.launcher import Launcher
 from nemo_distill.models.architecture import Architecture
+from nemo_distill.models.gpt_fields import UNSUPPORTED
 from nemo_distill.models.hf_config import read_architecture
-from nemo_distill.models.hf_tensors import require_whole, weight_files
+from nemo_distill.models.hf_folder import refuse_adapter, weight_files
+from nemo_distill.models.hf_tensors import require_whole
 from nemo_distill.recipe.values import HUB
 from nemo_distill.runs.folder import RunFolder
 from nemo_distill.storage import digest, digest_files, home, write_json
@@ -36,16 +39,19 @@ class Weights:
         """Equal for the same weights wherever they lie. Local files are read once for it."""
         if self.is_on_hub:
             return digest(self.folder.name)  # the commit
-        files = sorted((self.folder / "weights").glob("*.distcp")) if self.is_nemo else weight_files(self.folder)
+        if not self.is_nemo:
+            return digest_files(weight_files(self.folder, self.key))
+        files = sorted((self.folder / "weights").glob("*.distcp"))
         return digest_files(files or sorted(path for path in (self.folder / "weights").rglob("*") if path.is_file()))
 
 
 def ask_nemo(launcher: Launcher, question: str, *arguments: object, about: object = None) -> Any:
     """The answer of a function of `nemo_config`. It needs NeMo imported, which is slow, so it is remembered."""
-    versions = [importlib.metadata.version("nemo-toolkit"), sorted(Architecture.model_fields)]
+    versions = [importlib.metadata.version("nemo-toolkit"), sorted(Architecture.model_fields), UNSUPPORTED]
     memo = home() / "descriptions" / digest(question, arguments[:1], about, versions)
-    if not memo.exists():
-        write_json(memo, launcher.alone(f"nemo_distill.models.nemo_config:{question}", *arguments))
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return json.loads(memo.read_bytes())
+    write_json(memo, launcher.alone(f"nemo_distill.models.nemo_config:{question}", *arguments))
     return json.loads(memo.read_bytes())
 
 
@@ -66,18 +72,20 @@ def _of_checkpoint(folder: Path, location: str, key: str, launcher: Launcher) ->
     return Weights(location, key, folder, True, Architecture(**found["architecture"]), tokenizer)
 
 
-def find_weights(location: str, key: str, launcher: Launcher) -> Weights:
+def find_weights(location: str, key: str, launcher: Launcher, tokens: int = 0, only_teaches: bool = False) -> Weights:
+    """The last two arguments are `hf_shape.shape_of`'s."""
     folder = local_folder(location, key)
     if (run := RunFolder(folder)).is_started:
         return _of_run(run, location, key)
     if (folder / "context").is_dir():
         return _of_checkpoint(folder, location, key, launcher)
+    refuse_adapter(folder, location, key)
     if not (folder / "config.json").exists():
         raise BadInput(
             f"{key}: {location} is not a Hugging Face model (config.json), a NeMo 2 checkpoint (context/ and weights/) "
             "or a run folder; give one of those"
         )
-    shape = read_architecture(folder, key)
+    shape = read_architecture(folder, key, tokens, only_teaches)
     if not location.startswith(HUB):
         require_whole(folder, shape, key)
     return Weights(location, key, folder, False, shape, location if has_tokenizer(folder) else None)
