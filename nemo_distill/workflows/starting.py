@@ -7,6 +7,7 @@ from pathlib import Path
 from nemo_distill.hub import local_folder
 from nemo_distill.models.architecture import Architecture
 from nemo_distill.models.hf_tensors import require_whole
+from nemo_distill.models.labels import head_order
 from nemo_distill.models.selection import Kept, select
 from nemo_distill.plan.cast import Cast, Member
 from nemo_distill.plan.job import Loaded
@@ -80,14 +81,13 @@ def student_start(recipe: Recipe, cast: Cast, kept: Kept | None, shop: Workshop)
             shape,
             seed,
         )
-    has_new_head = shape.num_labels != origin.num_labels
-    if not (kept or has_new_head):
+    has_new_head, order = shape.num_labels != origin.num_labels, head_order(origin, shape)
+    if not (kept or has_new_head or order):
         return checkpoint_of(weights, shop)
 
     def derive(draft: Path) -> None:
         source = checkpoint_of(weights, shop)
         shop.alone("Making the student", f"{_MAKERS}:derive", source, origin, weights.key, shape, kept, seed, draft)
 
-    return _shared(
-        "derived", derive, weights.fingerprint(), shape, kept and dataclasses.asdict(kept), has_new_head and seed
-    )
+    head = order or (has_new_head and seed)
+    return _shared("derived", derive, weights.fingerprint(), shape, kept and dataclasses.asdict(kept), head)
