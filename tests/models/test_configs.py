@@ -1,0 +1,126 @@
+"""A config key that changes the mathematics is honoured or refused."""
+
+import pytest
+
+from nemo_distill.errors import BadInput
+from nemo_distill.launch.launcher import Launcher
+from nemo_distill.models import gpt_fields, hf_keys
+from nemo_distill.models.architecture import CONFIG_FIELDS, Architecture
+from nemo_distill.models.hf_config import read_architecture
+from nemo_distill.plan.weights import ask_nemo
+from tests import reference, tiny
+from tests.models import questions
+from tests.models.folders import GONE, LLAMA3, assert_same_logits, edit, exported
+from tests.trial import Trial
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+LINEAR = {"rope_type": "linear", "factor": 3.0}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+
+
+@pytest.mark.parametrize("family", hf_keys.CLASS_NAMES)
+def test_the_tables_know_every_key_of_both_versions(five, family):
+    known = hf_keys.HONOURED[family] | hf_keys.HARMLESS | hf_keys.REFUSED.keys() | {"is_causal"}
+    assert {*questions.keys(family), *five.keys(family)} - known == set()
+
+
+@pytest.mark.parametrize("family", hf_keys.CLASS_NAMES)
+def test_a_key_that_is_left_out_means_the_same_in_both_versions(five, tmp_path, family):
+    (tmp_path / "config.json").write_text(f'{{"model_type": "{family}"}}')
+    five.defaults(family, tmp_path / "five")
+    bare, spelled_out = (read_architecture(folder, "weights") for folder in (tmp_path, tmp_path / "five"))
+    for shape in (bare, spelled_out):
+        assert shape.family == family.replace("ministral", "mistral")
+    assert bare.changed(hf_settings={}) == spelled_out.changed(hf_settings={})
+
+
+HONOURED = {
+    "no layer slides": ("mistral", {"sliding_window": 4, "layer_types": [FULL, FULL], "head_dim": 8}),
+    "every layer slides": ("mistral", {"sliding_window": 4, "layer_types": [SLIDING, SLIDING], "head_dim": 8}),
+    "qwen's window": ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 0}),
+    "qwen's window is off": ("qwen3", {"use_sliding_window": False, "sliding_window": 4, "max_window_layers": 0}),
+    "qwen's window in no layer": ("qwen3", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2}),
+    "experts ignore layer_types": (
+        "qwen3_moe",
+        {"use_sliding_window": True, "sliding_window": 4, "layer_types": [FULL, FULL]},
+    ),
+    "mixtral's num_experts": ("mixtral", {"num_local_experts": GONE, "num_experts": 4}),
+    "theta inside": ("llama", {"rope_theta": 10000, "rope_parameters": {"rope_theta": 50.0} | LINEAR}),
+    "theta beside": ("llama", {"rope_theta": 50.0, "rope_parameters": LINEAR}),
+    "theta inside rope_scaling": ("qwen2", {"rope_theta": GONE, "rope_scaling": {"rope_theta": 50.0} | LINEAR}),
+    "type": ("mistral", {"rope_scaling": {"type": "linear", "factor": 3.0}}),
+    "the same twice": ("llama", {"rope_scaling": LINEAR, "rope_parameters": LINEAR}),
+    "old length beside": ("llama", {"rope_parameters": LLAMA3, "original_max_position_embeddings": 64}),
+    "part inside": ("nemotron", {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.25}}),
+    "part that 5 ignores": ("llama", {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}),
+    "swish": ("llama", {"hidden_act": "swish"}),
+    "stale code": ("llama", {"auto_map": {"AutoModelForCausalLM": "modeling_old.LlamaForCausalLM"}, "is_causal": True}),
+}
+
+
+@pytest.mark.parametrize("name", HONOURED)
+def test_honoured(five, tmp_path, name):
+    family, changes = HONOURED[name]
+    sizes = {"mixtral": {"num_local_experts": 4}, "qwen3_moe": EXPERTS}.get(family, {})
+    folder = edit(tiny.save_model(tmp_path / "model", family, **sizes), **{"layer_types": GONE} | changes)
+    assert_same_logits(questions.logits(exported(folder, tmp_path / "hf")), five.logits(folder))
+
+
+def test_a_rotation_by_layer_type_is_that_of_the_type_in_use(tmp_path):
+    folder = tiny.save_model(tmp_path, "qwen2", rope_theta=50.0, rope_scaling=LINEAR)
+    plain, by_type = read_architecture(folder, "weights"), {FULL: LINEAR | {"rope_theta": 50.0}, SLIDING: {}}
+    assert read_architecture(edit(folder, rope_theta=GONE, rope_scaling=GONE, rope_parameters=by_type), "") == plain
+
+
+REFUSED = {
+    "a mix of full attention and a sliding window of 4": {"sliding_window": 4, "layer_types": [FULL, SLIDING]},
+    "layers of chunked_attention": {"layer_types": ["chunked_attention"] * 2},
+    "is_causal": {"is_causal": False},
+    "per_layer_config": {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}},
+    "transformers_weights": {"transformers_weights": "other.safetensors"},
+    "quantised": {"quantization_config": {"quant_method": "fp8"}},
+    "partial_rotary_factor 0.5": {"partial_rotary_factor": 0.5},
+    "rope_parameters of type 'yarn'": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}},
+    "one rotation in rope_scaling": {"rope_parameters": {"rope_type": "default"}, "rope_scaling": LINEAR},
+    "head of a MistralForTokenClassification": {"architectures": ["MistralForTokenClassification"]},
+    "auto_map": {"architectures": ["BiForCausalLM"], "auto_map": {"AutoModelForCausalLM": "code.BiForCausalLM"}},
+    "num_hidden_layers: Input should be greater than 0": {"num_hidden_layers": 0},
+    "it lacks 'factor'": {"rope_scaling": {"rope_type": "linear"}},
+    "config.json describes no mistral model": {"rope_scaling": "linear"},
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_refused(tmp_path, message):
+    (tmp_path / "config.json").write_text('{"model_type": "mistral", "num_hidden_layers": 2}')
+    with pytest.raises(BadInput, match=f"^teacher.weights: .*{message}"):
+        read_architecture(edit(tmp_path, **REFUSED[message]), "teacher.weights")
+
+
+def test_a_mix_of_attention_teaches_while_its_window_hides_nothing(pair, tmp_path, capsys):
+    mixed = tiny.save_model(tmp_path / "mixed", "ministral", head_dim=8, sliding_window=48, layer_types=[FULL, SLIDING])
+    trial = Trial.of(tmp_path, pair.recipe(teacher={"weights": str(mixed)}))
+    for override in (
+        "data.seq_length=49",
+        f"student.weights={mixed}",
+        "student={weights: null, prune: {num_layers: 1}}",
+    ):
+        assert trial.command("check", override) == 2
+        assert "a mix of full attention" in capsys.readouterr().err
+    models = reference.load(pair.student), reference.load(mixed)
+    reference.assert_validation_equals(trial.run().rows("validation")[0], *models, pair.rows)
+
+
+def test_the_tables_know_every_field_of_gpt_config(tmp_path):
+    fields = ask_nemo(Launcher(tmp_path), "gpt_config_fields")
+    passed_on = gpt_fields.HARMLESS | gpt_fields.ROUTER_TRAINING
+    others = {name for name in fields if not gpt_fields.setter_of(name)}
+    assert others - CONFIG_FIELDS - gpt_fields.UNSUPPORTED.keys() == passed_on
+
+
+@pytest.mark.parametrize("config", [{"moe_router_force_load_balancing": True}, {"moe_router_topk_limited_devices": 1}])
+def test_a_gpt_config_field_that_routes_otherwise_is_refused(config):
+    shape = Architecture(family="mixtral", num_layers=1, hidden_size=8, ffn_hidden_size=8, num_attention_heads=2)
+    assert shape.overridden({"moe_z_loss_coeff": 0.1}, "student.config", set).other == {"moe_z_loss_coeff": 0.1}
+    with pytest.raises(BadInput, match=f"student.config.{next(iter(config))} is not supported"):
+        shape.overridden(config, "student.config", set)
