@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import safetensors
 
 from nemo_distill.errors import BadInput
+from nemo_distill.hub import split_revision
 from nemo_distill.recipe.values import HUB
 
 
@@ -60,17 +61,19 @@ def read_headers(files: list[Path], key: str) -> dict[str, Header]:
 def refuse_adapter(folder: Path, location: str, key: str) -> None:
     """Also beside a model: `transformers` would apply it, and the model may or may not have it merged already."""
     file, has_model = folder / "adapter_config.json", (folder / "config.json").exists()
-    has_weights = location.startswith(HUB) or any(folder.glob("adapter_model.*"))
+    is_on_hub = location.startswith(HUB)  # Then the folder has no weights yet.
+    has_weights = is_on_hub or any(folder.glob("adapter_model.*"))
     if not file.exists() or (has_model and not has_weights):
         return
-    settings, source = read_object(file, key), location.removeprefix(HUB).partition("@")[0]
+    settings, (source, revision) = read_object(file, key), split_revision(location) if is_on_hub else (location, None)
+    arguments = repr(source) + (f", revision={revision!r}" if revision else "")
     kind = "SequenceClassification" if settings.get("task_type") == "SEQ_CLS" else "CausalLM"
     merge = (
-        f'python -c "import peft; peft.AutoPeftModelFor{kind}.from_pretrained({source!r})'
+        f'python -c "import peft; peft.AutoPeftModelFor{kind}.from_pretrained({arguments})'
         ".merge_and_unload().save_pretrained('merged')\""
     )
     remedy = f"merge it with\n  {merge}\nthen copy the tokenizer's files to merged/, and give that folder"
-    if has_model and (location.startswith(HUB) or weight_files(folder, key)):
+    if has_model and (is_on_hub or weight_files(folder, key)):
         raise BadInput(
             f"{key}: {location} holds both a model and a PEFT adapter, which transformers would apply to it. "
             f"For the model alone, give a copy without adapter_config.json. For the adapted model, {remedy}"

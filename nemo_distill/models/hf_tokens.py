@@ -84,6 +84,8 @@ def _is_valid(settings: dict[str, Any]) -> bool:
     config = transformers().GenerationConfig()
     vars(config).update(settings)  # The constructor would log what it finds.
     try:
+        if watermark := settings.get("watermarking_config"):
+            config.watermarking_config = transformers().WatermarkingConfig(**watermark)
         config.validate(strict=True)
     except (ValueError, TypeError, AttributeError):
         return False

@@ -4,14 +4,17 @@ import json
 import os
 import stat
 
+import peft
 import pytest
 import tokenizers
 import torch
 import transformers
 
+from nemo_distill.launch.launcher import Launcher
 from nemo_distill.models.hf_config import export_warnings, hf_config, read_architecture
 from nemo_distill.models.hf_files import write_adapter
 from nemo_distill.models.labels import head_order
+from nemo_distill.recipe.models import Lora
 from tests import reference, tiny
 from tests.models import questions
 from tests.models.folders import GONE, LLAMA3, assert_same_logits, edit, exported
@@ -63,6 +66,20 @@ def test_a_shape_that_only_5_refuses_is_warned_of(five, tmp_path):
     assert_same_logits(questions.logits(folder := exported(source, tmp_path / "hf")), questions.logits(source))
     with pytest.raises(RuntimeError, match="not a multiple"):
         five.logits(folder)
+
+
+def test_a_qwen2_without_qwens_tokenizer_is_warned_of(five, pair, tmp_path):
+    (warning,) = export_warnings(read_architecture(pair.student, "").changed(add_qkv_bias=True))
+    assert "exported as a qwen2" in warning
+    folder, composed = exported(tiny.save_model(tmp_path / "source", "qwen2"), tmp_path / "hf"), ["e\u0301"]
+    assert five.use(folder, texts=composed)["tokens"] != questions.use(folder, texts=composed)["tokens"]
+
+
+def test_an_adapter_names_the_revision_of_its_base(pair, tmp_path):
+    arguments = {}, read_architecture(pair.student, ""), Lora(), "org/model", "v2"
+    write_adapter(tmp_path, *Launcher(tmp_path / "logs").alone("nemo_distill.models.lora:as_peft", *arguments))
+    config = peft.PeftConfig.from_pretrained(tmp_path)
+    assert (config.base_model_name_or_path, config.revision) == ("org/model", "v2")
 
 
 @pytest.mark.parametrize(
@@ -123,6 +140,7 @@ def test_generation_stops_at_the_end_token_and_never_writes_padding(five, tmp_pa
     [
         ({"temperature": 0.6, "top_p": 0.9, "do_sample": True, "presence_penalty": 1.5}, None),
         ({"temperature": 0.6, "top_h": 0.4, "length_penalty": 2.0, "repetition_penalty": 1.1}, ["repetition_penalty"]),
+        ({"watermarking_config": {"bias": 1.5}}, None),
         ({"early_stopping": None, "cache_implementation": "paged", "max_cache_len": 9, "pad_token_id": -1}, []),
     ],
 )
