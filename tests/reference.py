@@ -102,9 +102,13 @@ def gradients(loss, named):
 
 def assert_step_equals(trial, loss, named_parameters, tolerance=1e-4, found=None):
     """The first step's loss, the gradient's norm, and each parameter's gradient."""
-    wanted, found, row = gradients(loss, named_parameters), found or trial.gradients(), trial.rows()[0]
-    norm = torch.stack([gradient.norm() for gradient in wanted.values()]).norm().item()
+    row = trial.rows()[0]
     assert row["loss"] == pytest.approx(loss.item(), rel=tolerance)
+    assert_gradients_equal(row, found or trial.gradients(), gradients(loss, named_parameters), tolerance)
+
+
+def assert_gradients_equal(row, found, wanted, tolerance=1e-4):
+    norm = torch.stack([gradient.norm() for gradient in wanted.values()]).norm().item()
     assert row["grad_norm"] == pytest.approx(norm, rel=tolerance)
     assert found.keys() == wanted.keys()
     for name, gradient in wanted.items():

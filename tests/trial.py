@@ -28,12 +28,23 @@ def stored_tensors(checkpoint):
     return tensors
 
 
-def _unstacked(tensors, name):
+def unstacked(tensors, name):
     """Megatron stacks layers, and experts, in leading dimensions."""
+    if name in tensors:
+        return tensors[name]
     indices = tuple(int(number) for number in re.findall(r"\.(\d+)\.", name))
     key = re.sub(r"\.\d+\.", ".", name).replace("local_experts", "experts")
     key = "score.weight" if key == "output_layer.weight" and "score.weight" in tensors else key
     return tensors[key][indices]
+
+
+def by_hf_name(tensors, shape):
+    named = {}
+    for mapping in mappings(shape, shape.family):
+        tensor = unstacked(tensors, mapping.ours)
+        is_vocabulary = mapping.theirs[0] in ("model.embed_tokens.weight", "lm_head.weight")
+        named |= mapping.parted(tensor[: shape.vocab_size] if is_vocabulary else tensor, shape)
+    return named | {key: tensor for key, tensor in tensors.items() if key.startswith("projections.")}
 
 
 @dataclasses.dataclass
@@ -74,9 +85,4 @@ class Trial:
 
     def gradients(self):
         """By the names that `transformers` gives the parameters."""
-        tensors, shape, named = self.raw_gradients(), self.folder.record().student, {}
-        for mapping in mappings(shape, shape.family):
-            tensor = _unstacked(tensors, mapping.ours)
-            is_vocabulary = mapping.theirs[0] in ("model.embed_tokens.weight", "lm_head.weight")
-            named |= mapping.parted(tensor[: shape.vocab_size] if is_vocabulary else tensor, shape)
-        return named | {key: tensor for key, tensor in tensors.items() if key.startswith("projections.")}
+        return by_hf_name(self.raw_gradients(), self.folder.record().student)

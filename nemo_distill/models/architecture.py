@@ -153,6 +153,12 @@ class Architecture(BaseModel):
             return "scale_factor applies to Llama's rotation alone; set it to null"
         if self.num_moe_experts and (self.add_bias_linear or self.moe_router_topk > self.num_moe_experts):
             return "experts take no bias, and moe_router_topk is at most num_moe_experts"
+        balancing = self.other.get("moe_router_load_balancing_type")
+        if self.num_moe_experts and balancing not in (None, "aux_loss", "seq_aux_loss", "none"):
+            return f"moe_router_load_balancing_type={balancing} is not supported; use seq_aux_loss or none"
+        for name in ("moe_z_loss_coeff", "moe_input_jitter_eps"):
+            if not (isinstance(value := self.other.get(name) or 0, int | float) and value >= 0):
+                return f"{name} must be a number, 0 or more, not {value!r}"
         return None
 
 

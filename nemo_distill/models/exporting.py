@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import safetensors.torch
 import torch
 
 from nemo_distill.data.tokenizer import load_pretrained
 from nemo_distill.models import lora, nemo_files, weights
 from nemo_distill.models.gpt import whole_gpt
-from nemo_distill.models.hf_files import write_hf
+from nemo_distill.models.hf_files import write_adapter, write_hf
 from nemo_distill.plan.job import Export
-from nemo_distill.storage import write_file, write_json
 
 
 def export_student(export: Export, names: Sequence[str], to: Path) -> None:
@@ -33,11 +31,10 @@ def export_student(export: Export, names: Sequence[str], to: Path) -> None:
         nemo_files.write_weights(to / "student", shape, tensors, "student")
         nemo_files.write_context(to / "student", shape, dtype, tokenizer)
     if "hf" in names:
-        write_hf(to / "hf", shape, tensors, recipe.task, tokenizer)
+        write_hf(to / "hf", shape, tensors, recipe.task, tokenizer, export.end_tokens)
     if "adapter" in names:
         assert settings
         if export.writes_base:
             write_hf(to / "adapter" / "base", shape, lora.without_adapters(trained), recipe.task, tokenizer)
-        named, config = lora.as_peft(trained, shape, settings, export.base)
-        write_file(to / "adapter" / "adapter_model.safetensors", safetensors.torch.save(named, {"format": "pt"}))
-        write_json(to / "adapter" / "adapter_config.json", config)
+        (to / "adapter").mkdir(exist_ok=True)
+        write_adapter(to / "adapter", *lora.as_peft(trained, shape, settings, export.base, export.revision))

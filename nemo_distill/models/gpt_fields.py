@@ -8,7 +8,7 @@ from typing import Any
 UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("multi_latent_attention", "rotary_interleaved", "heterogeneous_block_specs"), False),
     **dict.fromkeys(("moe_router_enable_expert_bias", "moe_apply_probs_on_input", "qk_l2_norm"), False),
-    **dict.fromkeys(("apply_residual_connection_post_layernorm", "moe_router_force_load_balancing"), False),
+    "moe_router_force_load_balancing": False,
     **dict.fromkeys(("mtp_num_layers", "softmax_scale", "no_rope_freq", "window_attn_skip_freq")),
     **dict.fromkeys(("activation_func_clamp_value", "moe_shared_expert_intermediate_size")),
     **dict.fromkeys(("moe_router_topk_scaling_factor", "moe_router_group_topk", "moe_expert_capacity_factor")),
@@ -48,6 +48,7 @@ HARMLESS = {
     *("moe_router_num_groups", "moe_router_bias_update_rate", "moe_token_dropping", "moe_token_drop_policy"),
     *("moe_pad_expert_input_to_capacity", "is_hybrid_model", "mamba_state_dim", "mamba_head_dim", "mamba_num_groups"),
     *("mamba_num_heads", "use_mamba_mem_eff_path"),
+    "apply_residual_connection_post_layernorm",  # Megatron's own layers do not read it.
 }
 
 _SET_BY_THE_RUN = {

@@ -75,8 +75,7 @@ def find_teacher(recipe: Recipe, launcher: Launcher, needs_weights: bool) -> Mem
             raise BadInput(
                 "teacher.weights is required here; give it, or a teacher.cache that `nemo-distill cache` has filled"
             )
-        # A student may be cut from it, and through a cache it reads each row's context too.
-        only_teaches = not (section.cache or (recipe.student.prune and not recipe.student.weights))
+        only_teaches = not recipe.student.prune or bool(recipe.student.weights)
         weights = find_weights(section.weights, "teacher.weights", launcher, recipe.data.seq_length, only_teaches)
     except BadInput:
         # Weights that have gone since they filled the cache are not missed.

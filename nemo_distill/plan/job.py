@@ -29,7 +29,7 @@ class Export:
     shape: Architecture
     checkpoint: Path
     tokenizer: Path
-    end_tokens: list[int] | None
+    end_tokens: list[int]
     frozen: Path | None = None
     """For LoRA, as all that follows: the checkpoint of the weights that did not train."""
     base: str = ""

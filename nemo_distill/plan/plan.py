@@ -10,7 +10,7 @@ from nemo_distill.data.survey import Survey
 from nemo_distill.errors import BadInput
 from nemo_distill.launch.launcher import Launcher
 from nemo_distill.models.architecture import Architecture
-from nemo_distill.models.hf_config import hf_config
+from nemo_distill.models.hf_config import export_warnings, hf_config, read_architecture
 from nemo_distill.plan.cast import Cast, find_cast
 from nemo_distill.plan.job import Job, Loaded
 from nemo_distill.plan.layout import Demands, Layout
@@ -40,7 +40,11 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         """What `check` and `run` print of a plan that they accept."""
-        return [*self._stretched_schedule()]
+        exports = self.demands.trains and self.recipe.export.hf
+        return [
+            *(export_warnings(self.cast.student.shape, self.recipe.task) if exports else ()),
+            *self._stretched_schedule(),
+        ]
 
     def _stretched_schedule(self) -> Iterator[str]:
         folder, optim = RunFolder.of(self.recipe), self.recipe.optim
@@ -148,6 +152,9 @@ def make_plan(
     layout = place(demands, launcher.task, elsewhere)
     survey = look_at_data(row_maker(recipe, cast))
     source = targets_from(recipe, survey.columns, survey.validation_columns)
+    teacher = cast.teacher and cast.teacher.weights
+    if teacher and not teacher.is_nemo and (survey.columns + survey.validation_columns)["teacher_tokens"]:
+        read_architecture(teacher.folder, teacher.key)  # With a context, its rows are longer than data.seq_length.
     steps, train = recipe.train.steps, recipe.train
     short = _short_steps(RunFolder.of(recipe), survey.corpus) if demands.trains else []
     if train.epochs and survey.sequences:

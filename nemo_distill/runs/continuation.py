@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nemo_distill.errors import BadInput, listing
 from nemo_distill.models.architecture import Architecture
+from nemo_distill.models.labels import label_names
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.comparison import describe_change, differences, fixed_settings, input_paths
 from nemo_distill.runs.folder import EXPORTS, Record, RunFolder
@@ -24,7 +25,10 @@ def moved_inputs(folder: RunFolder, recipe: Recipe) -> dict[str, str]:
 
 def _shape_changes(owner: str, before: Architecture | None, after: Architecture | None) -> list[str]:
     """A model's config file may have been edited, and `null` in a recipe's `config` is a value."""
-    dumps = [shape and shape.model_dump(mode="json", exclude={"hf_settings"}) for shape in (before, after)]
+    dumps = [
+        shape and shape.model_dump(mode="json", exclude={"hf_settings"}) | {"id2label": label_names(shape)}
+        for shape in (before, after)
+    ]
     return [describe_change(f"the {owner}'s {name}", *pair) for name, pair in differences(dumps).items()]
 
 

@@ -44,7 +44,7 @@ def _with_frozen_weights(export: Export, folder: RunFolder, to: Path, shop: Work
         raise BadInput(f"{weights.key}: {weights.location} has changed since the adapters were trained; restore it")
     kept = starting.read_kept(folder.path / "pruning.json") if recipe.student.prune else None
     export = dataclasses.replace(export, frozen=starting.student_start(recipe, cast, kept, shop))
-    if weights.is_nemo or export.shape.changed(hf_settings={}) != weights.shape.changed(hf_settings={}):
+    if weights.is_nemo or export.shape != weights.shape:
         return dataclasses.replace(export, base=str(to / "adapter" / "base"), writes_base=True)
     base, revision = split_revision(weights.location) if weights.is_on_hub else (weights.location, None)
     return dataclasses.replace(export, base=base, revision=revision)
@@ -62,7 +62,7 @@ def export_step(
     recipe, record = recipe or folder.recipe(), folder.record()
     names = wanted_exports(recipe, record.student) if names is None else names
     require_undamaged(folder.path / "tokenizer")
-    export = Export(recipe, record.student, folder.checkpoint(step), folder.path / "tokenizer", record.end_tokens)
+    export = Export(recipe, record.student, folder.checkpoint(step), folder.path / "tokenizer", record.end_tokens or [])
     if recipe.student.lora:
         export = _with_frozen_weights(export, folder, to, shop)
     older = record.exported_step if to == folder.path else None

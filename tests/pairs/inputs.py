@@ -1,0 +1,141 @@
+"""The models, rows and recipe of a case. Rows come with the tokens that they must give, worked out by hand."""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+import torch
+
+from tests import reference, tiny
+from tests.data.test_indexed import write_pair
+from tests.layouts import parallel
+from tests.trial import Trial
+
+BETA1, CACHED_ENTRIES, LORA = 0.5, 5, {"rank": 4, "alpha": 6}
+_EXPERTS = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_FAMILIES = {
+    "llama": {"tie_word_embeddings": True},
+    "mistral": {"sliding_window": 8},
+    "qwen3": {"head_dim": 16},
+    "mixtral": _EXPERTS,
+    "qwen3_moe": _EXPERTS,
+}
+_LOSSES = {
+    "forward_kl": {},
+    "reverse_kl": {"logits": {"divergence": "reverse_kl"}},
+    "jsd": {"logits": {"divergence": "jsd", "beta": 0.3, "temperature": 2.0}},
+    "skew_kl": {"logits": {"divergence": "skew_kl"}},
+    "top_k": {"logits": {"top_k": 6}},
+    "dft": {"lm": {"weight": 40, "dft": True}},
+    "hidden": {"hidden": [{"student": "decoder.layers.0", "teacher": "decoder.layers.2"}]},
+}
+_TALKS = [("Name a bird", "A wren, or a rook"), ("2+2", "4"), ("Say hi", "hi there"), ("Où?", "Ici")]
+
+
+def _ids(text):
+    return tiny.tokenizer()(text).input_ids
+
+
+def _answered(prompt, answer, after=""):
+    first, second, third = map(_ids, (prompt, answer, after))
+    return {"input_ids": first + second + third, "labels": [-100] * len(first) + second + [-100] * len(third)}
+
+
+def rows_of(case):
+    """(What the file holds, what the student reads, what the teacher reads), for each row."""
+    if case.data == "ids":
+        return [(row, row, row) for row in tiny.uneven_rows()[:4]]
+    if case.data in ("text", "megatron"):
+        end = "" if case.student == "classifier" else "</s>"
+        rows = [({"text": " ".join(talk)}, {"input_ids": _ids(" ".join(talk) + end)}) for talk in _TALKS]
+        return [(written, seen, seen) for written, seen in rows]
+    found = []
+    for question, answer in _TALKS:
+        turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        written, prompt = {"messages": turns}, f"<s>user\n{question}</s>\n<s>assistant\n"
+        ours = theirs = _answered(prompt, f"{answer}</s>", "\n")
+        if case.data == "context":
+            written["context"] = f"Say {answer}"
+            theirs = _answered(f"<s>system\nSay {answer}</s>\n{prompt}", f"{answer}</s>", "\n")
+        found.append((written, ours, theirs))
+    return found
+
+
+def loss_of(case):
+    return {"lm": {"weight": 0.5}} | _LOSSES[case.loss]
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    folder: Path
+    """Where the models lie that cases share."""
+
+    @functools.cache  # noqa: B019
+    def _model(self, owner, family, num_labels):
+        sizes = {"num_hidden_layers": 4} | ({"hidden_size": 48, "vocab_size": 320} if owner == "teacher" else {})
+        folder = self.folder / f"{owner}-{family}-{num_labels}"
+        return tiny.save_model(folder, family, int(owner == "teacher"), num_labels, **sizes | _FAMILIES.get(family, {}))
+
+    def model(self, owner, case, kind=None):
+        return self._model(owner, case.family, 3 if (kind or case.student) == "classifier" else None)
+
+    @functools.cache  # noqa: B019
+    def _as_nemo(self, model, task):
+        """A run that learns nothing leaves the model as a NeMo checkpoint."""
+        rows = str(tiny.write_rows(self.folder / "rows.jsonl", [{"input_ids": [5, 6], "label": 1}]))
+        recipe = {"student": {"weights": str(model)}, "task": task, "loss": {"lm": {"weight": 1}}, "optim": {"lr": 0}}
+        recipe |= {"data": {"train": rows, "validation": rows}, "logging": {"tensorboard": False}}
+        recipe["train"] = {"steps": 1, "global_batch_size": 1, "precision": "fp32", "accelerator": "cpu"}
+        return Trial.of(self.folder, recipe | {"export": {"hf": False}}, f"nemo-{model.name}").run().path / "student"
+
+    def top_three(self, case, row):
+        """The log-probabilities that rows bring."""
+        with torch.no_grad():
+            teacher = reference.load(self.model("teacher", case, kind="whole"))
+            return reference.outputs(teacher, row)[0].log_softmax(1).topk(3)
+
+    def _data(self, case, folder):
+        rows = rows_of(case)
+        if case.data == "megatron":
+            return write_pair(folder / "rows", [[seen["input_ids"]] for _, seen, _ in rows])
+        written = []
+        for number, (row, seen, _) in enumerate(rows):
+            if case.student == "classifier":
+                row = {name: value for name, value in row.items() if name != "labels"} | {"label": number % 3}
+            if case.teacher == "rows":
+                top = self.top_three(case, seen)
+                row = row | {"logprobs_indices": top.indices.tolist(), "logprobs_vals": top.values.tolist()}
+            written.append(row)
+        return str(tiny.write_rows(folder / "rows.jsonl", written))
+
+    def _teacher(self, case, folder, task):
+        if case.teacher in ("rows", "no_teacher"):
+            return None
+        model = self.model("teacher", case)
+        # With as many entries as tokens, a sample is the whole distribution.
+        caches = {"top_k_cache": {"k": CACHED_ENTRIES}, "sample_cache": {"mode": "sample", "k": tiny.VOCABULARY}}
+        cache = {"cache": {"path": str(folder / "cache")} | caches[case.teacher]} if case.teacher in caches else {}
+        return {"weights": str(self._as_nemo(model, task) if case.teacher == "nemo" else model)} | cache
+
+    def trial(self, case, folder, accelerator="cpu"):
+        """Each of its two steps takes all rows equally often: conversations are packed in pairs, and come twice."""
+        task, data = "single_label" if case.student == "classifier" else "language_model", self._data(case, folder)
+        teacher, student = self._teacher(case, folder, task), {"weights": str(self.model("student", case))}
+        if case.student == "random":
+            sizes = {"num_layers": 4, "hidden_size": 32, "num_attention_heads": 4, "init_method_std": 0.15}
+            student = {"config": sizes}
+        student |= {"pruned": {"prune": {"num_attention_heads": 2}}, "lora": {"lora": LORA}}.get(case.student, {})
+        train = {"steps": 2, "global_batch_size": 4, "save_every": 1, "eval_every": 2, "precision": "fp32"}
+        recipe = {
+            "teacher": teacher,
+            "student": student,
+            "tokenizer": str(self.model("student", case)),
+            "task": task,
+            "data": {"train": data, "validation": data, "seq_length": 80, "pack": case.data in ("chat", "context")},
+            "loss": loss_of(case),
+            "optim": {"lr": 0.01, "clip_grad": 0, "betas": [BETA1, 0.95]},
+            "train": train | {"accelerator": accelerator},
+            "parallel": parallel(case.layout, accelerator),
+            "logging": {"tensorboard": False},
+        }
+        return Trial.of(folder, recipe)
