@@ -1,149 +1,182 @@
-"""Conversations as text under any chat template, with the assistant's part of that text marked."""
+"""A chat template, and its habits as small conversations show them: how it ends a turn, and what it reads."""
 
 import contextlib
+import datetime
+import functools
 import json
 import os
+import re
 from typing import Any
 
-from nemo_distill.data.tokenizer import Tokenizer
+from nemo_distill.data.records import from_json
+from nemo_distill.data.tokenizer import Tokenizer, any_of
+from nemo_distill.data.turns import REASONING_KEYS, THINK, THOUGHT, Message, Turn
+from nemo_distill.recipe.data import Data
 
-Message = dict[str, Any]
-Span = tuple[int, int]
+Arguments = dict[str, Any]
+"""What a template gets beside the turns: `tools`, `documents`, and variables of its own."""
 
-_MARK = "\ue000answer\ue001"
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
-_ROLES |= {"function": "tool", "function_response": "tool"}
-_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+MARK = "\ue000answer\ue001"
 
-
-def from_json(value: Any) -> Any:
-    """Lists and mappings often stand in a dataset as JSON text."""
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value) if value.strip() else None
-    return value
+_QUESTION = {"role": "user", "content": "?"}
+_ANSWER = {"role": "assistant", "content": MARK}
+_CALL_ID = "a1b2c3d4e"  # Mistral's templates want nine characters.
+_RESULT = {"role": "tool", "content": "!", "tool_call_id": _CALL_ID, "name": "probe"}
+_ARGUMENTS = {"key": "value"}
 
 
-def list_from_json(value: Any) -> Any:
-    """So do the items of a list, where they differ in shape."""
-    value = from_json(value)
-    return [from_json(item) for item in value] if isinstance(value, list) else value
-
-
-def _content(given: Any) -> str:
-    if given is None or isinstance(given, str):
-        return given or ""
-    if isinstance(given, list):
-        parts = [part.get("text") if isinstance(part, dict) else part for part in given]
-        if all(isinstance(part, str) for part in parts):
-            return "".join(map(str, parts))
-    raise ValueError("a message's content must be text, a list of text parts, or null; remove images and the like")
-
-
-def _tool_call(given: Any) -> Message:
-    function = given.get("function", given) if isinstance(given, dict) else None
-    if not isinstance(function, dict) or "name" not in function:
-        raise ValueError('a tool call must be like {"function": {"name": ..., "arguments": ...}}')
-    call = {
-        "type": "function",
-        "function": {"name": function["name"], "arguments": from_json(function.get("arguments")) or {}},
-    }
-    return call | ({"id": given["id"]} if given.get("id") else {})
-
-
-def as_messages(turns: Any) -> list[Message]:
-    """OpenAI or ShareGPT turns, as chat templates expect them."""
-    turns = list_from_json(turns)
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise ValueError('a conversation must be a list of turns such as {"role": "user", "content": "..."}')
-    messages = []
-    for turn in turns:
-        message = {key: value for key, value in turn.items() if value is not None}
-        role = str(message.pop("from", message.get("role"))).lower()
-        content = _content(message.pop("value", message.get("content")))
-        calls = list_from_json(message.pop("tool_calls", None)) or []
-        if legacy := from_json(message.pop("function_call", None)):
-            calls = legacy
-        if role == "function_call":
-            role, content, calls = "assistant", "", from_json(content)
-        message |= {"role": _ROLES.get(role, role), "content": content}
-        if message["role"] not in _KNOWN_ROLES:
-            raise ValueError(f"a turn has the role {role!r}; use system, user, assistant or tool")
-        if calls:
-            message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-        messages.append(message)
-    return messages
-
-
-def with_context(messages: list[Message], context: str) -> list[Message]:
-    """The conversation as the teacher sees it: the context opens the system turn."""
-    if messages[0]["role"] == "system":
-        return [messages[0] | {"content": f"{context}\n\n{messages[0]['content']}"}, *messages[1:]]
-    return [{"role": "system", "content": context}, *messages]
-
-
-def _shared_start(first: str, second: str) -> int:
+def shared_start(first: str, second: str) -> int:
     if first.startswith(second):
         return len(second)
     return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (texts, not paths)
 
 
+def _calling(arguments: Any, content: str | None) -> Message:
+    call = {"type": "function", "id": _CALL_ID, "function": {"name": "probe", "arguments": arguments}}
+    return {"role": "assistant", "content": content, "tool_calls": [call]}
+
+
 class ChatTemplate:
-    """Finds an answer in the rendered text by rendering again with a mark in its place.
-
-    That needs no generation marker, and holds for templates that write earlier turns differently from the last.
-    """
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        question = [{"role": "user", "content": "?"}]
-        self._has_generation_prompt = self.render(question, prompt=True) != self.render(question)
-        _, found, after = self.render([*question, {"role": "assistant", "content": _MARK}]).partition(_MARK)
+    def __init__(self, tokenizer: Tokenizer, data: Data | None = None) -> None:
+        if not tokenizer.has_template:
+            raise ValueError("a conversation needs a chat template, and the tokenizer has none; set data.chat_template")
+        self.tokenizer = tokenizer
+        self.arguments: Arguments = data.chat_template_kwargs if data else {}
+        day = data.template_date if data else Data.model_fields["template_date"].default
+        self._today = datetime.datetime.fromisoformat(day).strftime
+        added = any_of(tokenizer.special_texts)
+        self._added, self._marker = re.compile(added), re.compile(rf"\s*(?:{added})")
+        self._final = re.compile(rf"(?:{added})\Z")
+        asked, prompted = self.render([_QUESTION]), self.render([_QUESTION], prompt=True)
+        self.has_generation_prompt = prompted != asked
+        self.generation_prompt = prompted[shared_start(prompted, asked) :]
+        _, found, self._after_last = self.render([_QUESTION, _ANSWER]).partition(MARK)
         if not found:
             raise ValueError("the chat template does not write the assistant's turns; set data.chat_template")
-        ends = [after.index(token) + len(token) for token in tokenizer.special_texts if token in after]
-        self._end_of_turn = after[: min(ends)] if ends else after.rstrip() or after
+        end = self._added.search(after := self._after_last)
+        self.writes_end_token = end is not None
+        self._end_of_turn = after[: end.end()] if end else after.rstrip() or after
 
-    def render(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
+    def render(self, messages: list[Message], arguments: Arguments | None = None, prompt: bool = False) -> str:
+        given = (self.arguments if arguments is None else arguments) | {"strftime_now": self._today}
         try:
-            apply = self._tokenizer.pretrained.apply_chat_template
-            return str(apply(messages, tools=tools, tokenize=False, add_generation_prompt=prompt))
+            apply = self.tokenizer.pretrained.apply_chat_template
+            return str(apply(messages, tokenize=False, add_generation_prompt=prompt, **given))
         except Exception as error:
             raise ValueError(
                 f"the chat template fails on this row ({error}); mend it, or set data.chat_template"
             ) from None
 
-    def text_and_answers(self, messages: list[Message], tools: Any, last: int) -> tuple[str, list[Span]]:
-        """The rendered conversation, and where the assistant's turns among its `last` turns are."""
-        text = self.render(messages, tools)
-        return text, [
-            self._span(text, messages, index, tools)
-            for index, message in enumerate(messages)
-            if index >= len(messages) - last
-            and message["role"] == "assistant"
-            and message.get("weight") != 0  # OpenAI's way to keep a turn out of the loss
-            and (message["content"].strip() or "tool_calls" in message)
-        ]
+    def prompt(self, question: str) -> str:
+        return self.render([{"role": "user", "content": question}], prompt=True)
 
-    def _span(self, text: str, messages: list[Message], index: int, tools: Any) -> Span:
-        marked = [*messages[:index], {"role": "assistant", "content": _MARK}]
+    def _tried(self, *messages: Message) -> str:
+        """What follows a question, or nothing if the template refuses it."""
         try:
-            before, found, after = self.render(marked + messages[index + 1 :], tools).partition(_MARK)
-        except ValueError:  # Some templates refuse a tool's result once the call before it is gone.
-            before, found, after = "", "", ""
-        rest = after[_shared_start(after, self._end_of_turn) :]
-        if found and text.endswith(rest):
-            end = len(text) - len(rest)
-        else:
-            before = self.render(marked, tools).partition(_MARK)[0]
-            end = _shared_start(text, self.render(messages[: index + 1], tools).rstrip())
-        start = _shared_start(text, before)
-        if index and self._has_generation_prompt:
-            prompt = self.render(messages[:index], tools, prompt=True)
-            start = min(start, len(prompt)) if text.startswith(prompt) else start
-        for call in messages[index].get("tool_calls", []):
-            if str(call["function"]["name"]) not in text[start:end]:
-                raise ValueError(
-                    "the chat template drops this row's tool calls; set data.chat_template to one that writes them"
-                )
-        return start, end
+            text = self.render([_QUESTION, *messages])
+        except ValueError:
+            return ""
+        return text[shared_start(text, self.render([_QUESTION])) :]
+
+    @functools.cached_property
+    def variables(self) -> set[str]:
+        """Every word of the template, among them the arguments that it reads."""
+        source = self.tokenizer.pretrained.chat_template
+        return set(re.findall(r"\w+", " ".join(source.values()) if isinstance(source, dict) else source))
+
+    @functools.cached_property
+    def _call_style(self) -> tuple[str, str | None]:
+        """How the template wants a call's arguments, and what it wants for a call with no text beside it."""
+        for content in ("", None):
+            if "probe" in (text := self._tried(_calling(_ARGUMENTS, content))):
+                return "as given" if str(_ARGUMENTS) in text else "mapping", content
+            if "probe" in self._tried(_calling(json.dumps(_ARGUMENTS), content)):
+                return "text", content
+        return "mapping", ""
+
+    @functools.cached_property
+    def _call(self) -> Message:
+        return self.message(Turn(_calling(_ARGUMENTS, "")))
+
+    @functools.cached_property
+    def reasoning_key(self) -> str | None:
+        turns = (_ANSWER | {"content": "!"}, self._call)
+        return next((key for turn in turns for key in REASONING_KEYS if MARK in self._tried(turn | {key: MARK})), None)
+
+    def message(self, turn: Turn, move_reasoning: bool = True) -> Message:
+        """A turn with its reasoning and its calls as this template reads them."""
+        message = turn.message
+        if move_reasoning and turn.reasoning and (key := self.reasoning_key) and not message.get(key):
+            message = message | {key: turn.reasoning}
+        if "tool_calls" not in message:
+            return message
+        style, no_content = self._call_style
+
+        def written(function: Message) -> Message:
+            given = function["arguments"]
+            if style == "mapping":
+                return function | {"arguments": from_json(given) or {}}
+            as_given = style == "as given" or isinstance(given, str)
+            return (
+                function if as_given else function | {"arguments": json.dumps(given, ensure_ascii=False, default=str)}
+            )
+
+        calls = [call | {"function": written(call["function"])} for call in turn.calls]
+        return message | {"tool_calls": calls, "content": turn.content or no_content}
+
+    def closing(self, after: str, by_next_role: bool = True) -> int:
+        """How much of what follows an answer's text still belongs to the answer, as its end."""
+        length = shared_start(after, self._end_of_turn)
+        if by_next_role and (marker := self._marker.match(after, 0 if self.writes_end_token else length)):
+            return max(length, marker.end())
+        return length
+
+    @functools.cached_property
+    def _closers(self) -> dict[bool, str]:
+        """What would end the last answer, with and without calls, if the next turn were written."""
+        if self.writes_end_token:
+            return {False: "", True: ""}
+        after = self._tried(_ANSWER, _QUESTION).partition(MARK)[2]
+        closer = after[shared_start(after, self._after_last) : self.closing(after)]
+        closer = closer if self.final_token(closer) else ""
+        alone, answered = self._tried(self._call), self._tried(self._call, _RESULT)
+        marker = self._marker.match(answered, len(alone)) if alone and answered.startswith(alone) else None
+        return {False: closer, True: marker[0] if marker else closer}
+
+    def closer(self, message: Message) -> str:
+        return self._closers["tool_calls" in message]
+
+    def final_token(self, text: str) -> str:
+        """The added token with which a text ends, if any."""
+        found = self._final.search(text[-128:])
+        return found[0] if found else ""
+
+    @functools.cached_property
+    def inner_tokens(self) -> set[str]:
+        """Added tokens that lie inside an answer, as those around its reasoning do, even if they also end others."""
+        reasoned = {self.reasoning_key: "\ue002"} if self.reasoning_key else {}
+        between = self._tried(_ANSWER | reasoned).partition(MARK)[0].partition("\ue002")[2]
+        return {THINK, THOUGHT, *self._added.findall(between)} - {self.final_token(self._end_of_turn)}
+
+    @functools.cached_property
+    def end_tokens(self) -> list[str]:
+        """The tokens that end the last answer, an earlier one, and one with tool calls."""
+        earlier = self._tried(_ANSWER, _QUESTION).partition(MARK)[2]
+        endings = [self._end_of_turn + self.closer(_ANSWER), earlier[: self.closing(earlier)]]
+        if "probe" in (called := self._tried(self._call)):
+            trailer = self._after_last[len(self._end_of_turn) :]  # what follows any conversation
+            endings.append(self.closer(self._call) or called.removesuffix(trailer).rstrip() * self.writes_end_token)
+        tokens = dict.fromkeys(map(self.final_token, endings))
+        return [token for token in tokens if token and token not in self.inner_tokens]
+
+
+def usable_template(tokenizer: Tokenizer, data: Data | None = None) -> ChatTemplate | None:
+    with contextlib.suppress(ValueError):
+        return ChatTemplate(tokenizer, data)
+    return None
+
+
+def end_of_turn_tokens(tokenizer: Tokenizer) -> list[int]:
+    """The ids with which the tokenizer's chat template ends an answer. Empty without a template that works."""
+    template = usable_template(tokenizer)
+    return [tokenizer.vocabulary[token] for token in template.end_tokens] if template else []

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from nemo_distill.data import indexed, store
+from nemo_distill.data import indexed, store, warnings
 from nemo_distill.data.forms import RowMaker
+from nemo_distill.data.notes import Notice
 from nemo_distill.data.order import Blend
 from nemo_distill.data.packing import Rules, packed, sample_rows
 from nemo_distill.data.rows import Array
@@ -20,6 +21,7 @@ from nemo_distill.recipe.data import Data, Source
 from nemo_distill.storage import digest
 
 HELD_OUT = 0.05
+_ENDS_SEEN = 256  # documents of a Megatron pair whose last tokens stand for all
 _STATISTICS = ("rows", "tokens", "target_tokens", "truncated_rows", "skipped_rows")
 
 
@@ -65,6 +67,10 @@ class Corpus:
     validation: Split
     shares: list[Fraction]
     """Each training source's share of the sequences."""
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    """Sentences on whatever of the sources does not reach the model."""
+    end_tokens: list[int] = dataclasses.field(default_factory=list)
+    """The added tokens with which the training data's answers and documents end, the most frequent first."""
 
     @property
     def channels(self) -> list[str]:
@@ -82,9 +88,9 @@ class Corpus:
 _Opened = list[tuple[Source, store.Rows]]
 
 
-def megatron_pairs(source: Source, maker: RowMaker) -> list[Path]:
+def megatron_pairs(source: Source, split: str, maker: RowMaker) -> list[Path]:
     """The prefixes of a source's Megatron files, if it has any and the task can use them."""
-    prefixes = megatron_prefixes(source)
+    prefixes = megatron_prefixes(source, split)
     if prefixes and maker.num_labels:
         raise BadInput(f"{source.path}: Megatron files hold no labels, which task {maker.task} needs")
     return prefixes
@@ -93,7 +99,7 @@ def megatron_pairs(source: Source, maker: RowMaker) -> list[Path]:
 def _opened(sources: list[Source], split: str, maker: RowMaker, report: store.Report) -> _Opened:
     opened: _Opened = []
     for source in sources:
-        if prefixes := megatron_pairs(source, maker):
+        if prefixes := megatron_pairs(source, split, maker):
             opened += [(source, indexed.verified(prefix, maker.tokenizer.size)) for prefix in prefixes]
         else:
             opened.append((source, store.tokenised(source, split, maker, report)))
@@ -105,10 +111,16 @@ def _split(name: str, sources: list[PackedRows], own_files: bool, data: Data) ->
     statistics["skipped_rows"] += own_files * sum(source.rows.counts["without_targets"] for source in sources)
     for source in sources:
         if not len(source):
+            total = f"{len(source.rows) + source.rows.counts['without_targets']:,} rows"
+            causes = [
+                f"\n  {finding.sentence(notice, source.name, total)}"
+                for notice, finding in source.rows.findings.items()
+                if notice is not Notice.NO_TARGET
+            ]
             raise BadInput(
                 f"data.{name}: nothing is left of {source.name}: {source.rows.counts['without_targets']} rows have no "
                 f"answer or text, and {len(source.rows)} have no target within data.seq_length={data.seq_length}; "
-                "check the file and its `fields`, or raise data.seq_length"
+                "check the file and its `fields`, or raise data.seq_length" + "".join(causes)
             )
     return Split(sources, statistics)
 
@@ -153,18 +165,29 @@ def _validation(data: Data, opened: _Opened, rules: Rules) -> tuple[Split, list[
     return _split("validation", packings, not held_out, data), taken
 
 
+def _end_tokens(opened: _Opened, maker: RowMaker) -> list[int]:
+    counts: collections.Counter[int] = collections.Counter()
+    for _, rows in opened:
+        if isinstance(rows, store.Store):
+            counts += rows.end_tokens
+            continue
+        seen = range(min(len(rows), _ENDS_SEEN))
+        for row in seen:
+            last = rows.column("tokens", row)[-1:].astype(np.int64)
+            counts.update(dict.fromkeys(maker.endings.of(last), len(rows) // len(seen)))
+    return [token for token, _ in counts.most_common()]
+
+
 def prepare_corpus(data: Data, maker: RowMaker, report: store.Report, validation_only: bool = False) -> Corpus:
     rules = training_rules(data)
     train_sources = [] if validation_only and data.validation else data.train
-    for source in (*train_sources, *(data.validation or [])):
-        megatron_prefixes(source)  # A wrong path is refused before anything is tokenised.
+    for split, sources in (("train", train_sources), ("validation", data.validation or [])):
+        for source in sources:
+            megatron_prefixes(source, split)  # A wrong path is refused before anything is tokenised.
     opened = _opened(train_sources, "train", maker, report)
+    own = _opened(data.validation or [], "validation", maker, report)
     # In validation a row is cut at the same places, and has the same targets, packed or not.
-    validation, taken = _validation(
-        data,
-        _opened(data.validation, "validation", maker, report) if data.validation else opened,
-        dataclasses.replace(rules, flow=False, cross_documents=False),
-    )
+    validation, taken = _validation(data, own or opened, dataclasses.replace(rules, flow=False, cross_documents=False))
     packings = [
         PackedRows(
             source.path, rows, packed(rows, rules, without=None if data.validation else taken[index]), source.channel
@@ -178,4 +201,8 @@ def prepare_corpus(data: Data, maker: RowMaker, report: store.Report, validation
             "more documents"
         )
     sizes = [(source, made.counts["tokens"], len(made)) for (source, _), made in zip(opened, packings, strict=True)]
-    return Corpus(train, validation, sequence_shares(sizes))
+    said = [sentence for source, rows in opened + own for sentence in warnings.about_rows(source, rows, rules)]
+    said += warnings.about_files(train_sources, data)
+    return Corpus(
+        train, validation, sequence_shares(sizes), list(dict.fromkeys(said)), _end_tokens(opened or own, maker)
+    )

@@ -8,208 +8,260 @@ from typing import Any
 import numpy as np
 
 from nemo_distill.data import chat, rows
+from nemo_distill.data.conversation import Conversation, Rendered, rendered
+from nemo_distill.data.endings import Endings
+from nemo_distill.data.given_ids import Labelled, given_ids
+from nemo_distill.data.notes import Notice, quoted
+from nemo_distill.data.records import Reading, Record, encodable, from_json
 from nemo_distill.data.rows import NO_TARGET, Array, Kind, Row
+from nemo_distill.data.special_text import SpecialText
+from nemo_distill.data.survival import leaves
 from nemo_distill.data.tokenizer import Tokenizer
-from nemo_distill.errors import BadInput, listing
-
-Record = dict[str, Any]
+from nemo_distill.data.turns import with_context
+from nemo_distill.data.wording import Plain, Segments, form_of, unwanted_by, wording_of
+from nemo_distill.errors import BadInput
+from nemo_distill.recipe.data import Data
 
 _BATCH_CHARACTERS = 1 << 20
 _BATCH_ROWS = 2048
+_SETTINGS = ("chat_template_kwargs", "template_date", "reasoning", "special_tokens")
 
 
 @dataclasses.dataclass
-class _Wording:
-    """What a record says, before it is tokenised."""
+class _View:
+    """What the student or the teacher reads of a record, before it is tokenised."""
 
-    texts: list[str]
-    """Tokenised apart and joined. The last holds the targets."""
-    answers: list[chat.Span] | None = None
-    """Under a chat template, the targets' places in the one text; nothing is added to it."""
-    is_document: bool = False
+    wording: Plain | Segments | Rendered
+    is_literal: bool = False
+    """It holds text that spells special tokens, and is to stay text."""
 
-
-def _encodable(text: str) -> str:
-    try:
-        text.isascii() or text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"the text holds half a surrogate pair ({text[error.start]!r}); remove it") from None
-    return text
+    @functools.cached_property
+    def texts(self) -> list[str]:
+        """Tokenised apart and joined."""
+        if isinstance(self.wording, Segments):
+            return [text for text, _ in self.wording.parts]
+        return [self.wording.prompt, self.wording.text] if isinstance(self.wording, Plain) else [self.wording.text]
 
 
-def _text(record: Record, name: str) -> str:
-    value = record.get(name)
-    if isinstance(value, bool) or not isinstance(value, str | int | float | None):
-        raise ValueError(f"`{name}` must be text, not {str(value)[:60]}")
-    return "" if value is None or value != value else _encodable(str(value))  # pandas writes NaN for what is missing.
-
-
-def _form(record: Record) -> str:
-    """Which form a record has. Of several, the most exact one counts: datasets often carry a `text` rendering too."""
-    forms = ("input_ids", "messages", "conversations", "completion", "output", "text", "prompt", "instruction", "input")
-    for is_present in (lambda name: record.get(name) not in (None, ""), record.__contains__):
-        if form := next(filter(is_present, forms), None):
-            return form
-    raise ValueError(
-        f"a row needs text, messages, conversations, prompt and completion, input and output, or input_ids; this one "
-        f"has {listing(record['columns'])}. Name your columns in the source's `fields`"
-    )
-
-
-def require_forms(records: Iterable[tuple[int, Record]], origin: str) -> None:
-    """Read all records, and refuse the first that has none of the forms."""
-    for line, record in records:
-        try:
-            _form(record)
-        except ValueError as error:
-            raise BadInput(f"{origin}:{line}: {error}") from None
+_Batch = list[tuple[int, Reading, list[_View]]]
 
 
 class RowMaker:
-    def __init__(self, tokenizer: Tokenizer, task: str = "language_model", num_labels: int | None = None) -> None:
-        self.tokenizer, self.task, self.num_labels = tokenizer, task, num_labels
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        task: str = "language_model",
+        num_labels: int | None = None,
+        data: Data | None = None,
+    ) -> None:
+        self.tokenizer, self.task, self.num_labels, self._data = tokenizer, task, num_labels, data
+        defaults = {name: Data.model_fields[name].get_default(call_default_factory=True) for name in _SETTINGS}
+        self.settings: dict[str, Any] = {name: getattr(data, name) for name in _SETTINGS} if data else defaults
+        """Those of the recipe on which a row's tokens depend."""
 
     @functools.cached_property
     def _template(self) -> chat.ChatTemplate:
+        return chat.ChatTemplate(self.tokenizer, self._data)
+
+    @functools.cached_property
+    def _special(self) -> SpecialText:
+        return SpecialText(self.tokenizer)
+
+    @functools.cached_property
+    def endings(self) -> Endings:
+        return Endings(self.tokenizer, self._data)
+
+    def prompt_ids(self, question: str) -> list[int]:
+        """What a model is given to answer one question: a user's turn under the chat template, or else the text."""
+        is_literal = self.settings["special_tokens"] == "text" and bool(self._special.found_in([question]))
         if not self.tokenizer.has_template:
-            raise ValueError("a conversation needs a chat template, and the tokenizer has none; set data.chat_template")
-        return chat.ChatTemplate(self.tokenizer)
+            ids = (
+                self._special.encode(question, True)[0] if is_literal else self.tokenizer.pretrained(question).input_ids
+            )
+            return ids or [self.tokenizer.end_token]
+        try:
+            text = self._template.prompt(self._special.hidden(question) if is_literal else question)
+        except ValueError as error:
+            raise BadInput(f"--prompt: {error}") from None
+        if is_literal:
+            return self._special.encode(self._special.swapped(text))[0]
+        return list(self.tokenizer.pretrained(text, add_special_tokens=False).input_ids)
 
     def rows(self, records: Iterable[tuple[int, Record]], origin: str) -> Iterator[tuple[int, Row]]:
-        """(line, row) for each record. Texts are tokenised in batches, on all cores."""
-        batch: list[tuple[int, Record, list[_Wording]]] = []
+        """(line, row) for each record, or for each row that was packed into it. Texts are tokenised on all cores."""
+        batch: _Batch = []
         size = 0
         for line, record in records:
             try:
-                views = self._wordings(record)
+                views = self._views(reading := Reading(record))
             except ValueError as error:
                 raise BadInput(f"{origin}:{line}: {error}") from None
-            batch.append((line, record, views))
+            batch.append((line, reading, views))
             size += sum(len(text) for view in views for text in view.texts) or _BATCH_CHARACTERS // 64
             if size >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ROWS:
                 yield from self._tokenised(batch, origin)
                 batch, size = [], 0
         yield from self._tokenised(batch, origin)
 
-    def _wordings(self, record: Record) -> list[_Wording]:
+    def _views(self, reading: Reading) -> list[_View]:
         """The student's view of a record, then the teacher's if it has a context. None for rows of ids."""
-        form = _form(record)
-        if form == "input_ids":
+        if (form := form_of(reading.record)) == "input_ids":
             return []
-        views = [self._wording(record, form, "")]
-        if context := _text(record, "context"):
-            views.append(self._wording(record, form, context))
-        return views
+        said = wording_of(reading, form, self.tokenizer.has_template)
+        contexts = ["", context] if (context := reading.text("context")) else [""]
+        if form != "text" and not self.num_labels and (field := unwanted_by(reading)):
+            reading.notes.add((Notice.UNWANTED, reading.column(field)))
+            return [_View(Segments([]))]
+        if isinstance(said, Conversation):
+            return [self._chat_view(said, context, reading) for context in contexts]
+        prefaces = [f"{context}\n\n" if context else "" for context in contexts]
+        if isinstance(said, Segments):
+            return [_View(Segments([(preface, False), *said.parts])) for preface in prefaces]
+        texts = [context, said.prompt, said.text]
+        if self.settings["special_tokens"] != "text":  # A row may bring the tokens that it would be given.
+            first, pretrained = 2 if said.is_document else 1, self.tokenizer.pretrained
+            texts[first] = texts[first].removeprefix(pretrained.bos_token or "")
+            texts[2] = texts[2].removesuffix(pretrained.eos_token or "")
+        is_literal = self._stays_text(texts, reading)
+        return [_View(dataclasses.replace(said, prompt=preface + said.prompt), is_literal) for preface in prefaces]
 
-    def _wording(self, record: Record, form: str, context: str) -> _Wording:
-        preface = f"{context}\n\n" if context else ""
-        if form == "text":
-            return _Wording([preface, _text(record, "text")], is_document=True)
-        system = _text(record, "system")
-        if form in ("messages", "conversations"):
-            messages = chat.as_messages(record[form] or [])
-            last = len(messages)
-        else:
-            prompt, answer = self._prompt_and_answer(record)
-            if isinstance(prompt, str) and isinstance(answer, str) and not self.tokenizer.has_template:
-                return _Wording([preface + (f"{system}\n\n" if system else "") + prompt, answer])
-            asked = chat.as_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
-            answered = chat.as_messages(
-                [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
-            )
-            messages, last = asked + answered, len(answered)
-        if not messages:
-            return _Wording([""], answers=[])
-        if system and messages[0]["role"] != "system":
-            messages = chat.with_context(messages, system)
-        if context:
-            messages = chat.with_context(messages, context)
-        tools = chat.list_from_json(record.get("tools")) or None
-        text, answers = self._template.text_and_answers(messages, tools, 0 if self.num_labels else last)
-        return _Wording([_encodable(text)], answers)
+    def _stays_text(self, texts: Iterable[str], reading: Reading) -> bool:
+        mode = self.settings["special_tokens"]
+        found = set() if mode == "tokens" else self._special.found_in(texts)
+        if mode == "warn":
+            reading.notes |= {(Notice.SPECIAL, quoted(token)) for token in found}
+        return mode == "text" and bool(found)
 
-    @staticmethod
-    def _prompt_and_answer(record: Record) -> tuple[Any, Any]:
-        def field(name: str) -> Any:
-            return record[name] if isinstance(record.get(name), list) else _text(record, name)
+    def _chat_view(self, said: Conversation, context: str, reading: Reading) -> _View:
+        if not said.turns:
+            return _View(Segments([]))
+        turns, arguments = with_context(said.turns, context) if context else said.turns, said.arguments
+        if self.num_labels:
+            turns = [dataclasses.replace(turn, weight=0.0) for turn in turns]
+        own = [[turn.reasoning, *turn.message.values()] for turn in turns]
+        if is_literal := self._stays_text(["\0".join(leaves([own, arguments]))], reading):
+            hide = self._special.hidden
+            turns = [
+                dataclasses.replace(one, message=hide(one.message), reasoning=hide(one.reasoning)) for one in turns
+            ]
+            arguments = hide(arguments)
+        conversation = Conversation(turns, self._template.arguments | arguments)
+        result = rendered(conversation, self._template, self.settings["reasoning"] == "keep", reading)
+        result.text = encodable(self._special.swapped(result.text) if is_literal else result.text)
+        return _View(result, is_literal)
 
-        if not {"prompt", "instruction", "input"} & record.keys():
-            raise ValueError(f"an answer needs its prompt; this row has {listing(record['columns'])}. Set `fields`")
-        # A ready `prompt` beside an instruction is that instruction and its input, written out.
-        prompt = field("prompt") or "\n\n".join(filter(None, (_text(record, "instruction"), _text(record, "input"))))
-        return prompt, field("completion") or field("output")
-
-    def _tokenised(self, batch: list[tuple[int, Record, list[_Wording]]], origin: str) -> Iterator[tuple[int, Row]]:
-        wordings = [view for _, _, views in batch for view in views]
-        texts = [text for view in wordings for text in view.texts if text]
+    def _tokenised(self, batch: _Batch, origin: str) -> Iterator[tuple[int, Row]]:
+        views = [view for _, _, views in batch for view in views if not view.is_literal]
+        texts = [text for view in views for text in view.texts if text]
         encodings: Iterator[Any] = iter(())
         if texts:
             backend = self.tokenizer.backend
-            encode = backend.encode_batch if any(view.answers for view in wordings) else backend.encode_batch_fast
+            needs_offsets = any(isinstance(view.wording, Rendered) for view in views)
+            encode = backend.encode_batch if needs_offsets else backend.encode_batch_fast
             encodings = iter(encode(texts, add_special_tokens=False))
-        for line, record, views in batch:
+        for line, reading, views in batch:
             try:
-                yield line, self._row(record, views, encodings)
+                yield from ((line, row) for row in self._rows(reading, views, encodings))
             except ValueError as error:
                 raise BadInput(f"{origin}:{line}: {error}") from None
 
-    def _encoded(self, view: _Wording, encodings: Iterator[Any]) -> tuple[Array, Array]:
-        """A view's tokens, and which of them are targets."""
-        parts = [next(encodings) if text else None for text in view.texts]
-        ids: list[list[int]] = [part.ids if part else [] for part in parts]
-        if view.answers is not None:
-            is_target = np.zeros(len(ids[0]), bool)
-            if parts[0] and view.answers:
-                starts, ends = np.array(parts[0].offsets).T
-                for first, last in view.answers:
-                    is_target |= (ends > first) & (starts < last)
-            return np.array(ids[0], np.int32), is_target
-        if self.num_labels:  # A classifier reads a text as `tokenizer(text)` gives it.
+    def _encoded(self, view: _View, encodings: Iterator[Any], reading: Reading) -> Labelled:
+        def encode(text: str) -> tuple[list[int], Any]:
+            return self._special.encode(text) if view.is_literal else ((made := next(encodings)).ids, made)
+
+        parts = [encode(text) if text else ([], None) for text in view.texts]
+        ids, wording = [part[0] for part in parts], view.wording
+        unknown = self.tokenizer.unknown_token
+        if unknown and sum(part.count(unknown[0]) for part in ids) > sum(text.count(unknown[1]) for text in view.texts):
+            reading.notes.add((Notice.UNKNOWN, quoted(unknown[1])))
+        if isinstance(wording, Rendered):
+            return self._weighed(np.array(ids[0], np.int32), parts[0][1], wording, reading)
+        if isinstance(wording, Segments):
+            tokens = np.array([number for part in ids for number in part], np.int32)
+            is_target = np.repeat(np.array([label for _, label in wording.parts], bool), list(map(len, ids)) or 0)
+        elif self.num_labels:  # A classifier reads a text as `tokenizer(text)` gives it.
             text = "".join(view.texts)
-            tokens = np.array(self.tokenizer.backend.encode(text).ids if text else [], np.int32)
-            return tokens, np.zeros(len(tokens), bool)
-        start = self.tokenizer.start_tokens
-        head, body = (part[len(start) :] if part[: len(start)] == start else part for part in ids)
-        end = [] if body[-1:] == [self.tokenizer.end_token] else [self.tokenizer.end_token]
-        tokens = np.array(start + head + body + end, np.int32)
-        return tokens, (np.arange(len(tokens)) >= len(start) + len(head)) & bool(view.texts[-1].strip())
+            whole = self._special.encode(text, True)[0] if view.is_literal else self.tokenizer.backend.encode(text).ids
+            tokens = np.array(whole if text else [], np.int32)
+            is_target = np.zeros(len(tokens), bool)
+        else:
+            start = self.tokenizer.start_tokens
+            head, body = (part[len(start) :] if part[: len(start)] == start else part for part in ids)
+            end = [] if body[-1:] == [self.tokenizer.end_token] else [self.tokenizer.end_token]
+            tokens = np.array(start + head + body + end, np.int32)
+            is_target = (np.arange(len(tokens)) >= len(start) + len(head)) & bool(wording.text.strip())
+        is_document = isinstance(wording, Plain) and wording.is_document
+        return Labelled(tokens, np.where(is_target, tokens, NO_TARGET), has_prompt=not is_document)
 
-    def _given_ids(self, record: Record) -> list[tuple[Array, Array]]:
-        tokens = labels = rows.token_ids(record["input_ids"] or [], "input_ids", self.tokenizer.size)
-        if record.get("labels") is not None and not self.num_labels:
-            labels = rows.token_ids(record["labels"], "labels", self.tokenizer.size, also=NO_TARGET)
-            if len(labels) != len(tokens):
-                raise ValueError(f"`labels` has {len(labels)} ids and `input_ids` {len(tokens)}; they must line up")
-        if not (context := _text(record, "context")):
-            return [(tokens, labels)]
-        start = self.tokenizer.start_tokens
-        at = len(start) if tokens[: len(start)].tolist() == start else 0
-        extra = self.tokenizer.backend.encode(f"{context}\n\n", add_special_tokens=False).ids
-        return [(tokens, labels), (np.insert(tokens, at, extra), np.insert(labels, at, [NO_TARGET] * len(extra)))]
+    def _weighed(self, tokens: Array, encoding: Any, wording: Rendered, reading: Reading) -> Labelled:
+        weights = np.zeros(len(tokens))
+        if len(tokens) and wording.answers:
+            starts, ends = np.ascontiguousarray(np.array(encoding.offsets).T)
+            for number, (first, last, weight) in enumerate(wording.answers + wording.details):
+                stop = starts.searchsorted(last) if first < last else 0
+                weights[ends.searchsorted(first, "right") : stop] = weight
+                if number < len(wording.answers) and stop and tokens[stop - 1] not in self.endings.added:
+                    reading.notes.add((Notice.NO_END, ""))
+        is_even = all(weight in (0, 1) for _, _, weight in wording.answers + wording.details)
+        return Labelled(tokens, np.where(weights > 0, tokens, NO_TARGET), None if is_even else weights)
 
-    def _row(self, record: Record, views: list[_Wording], encodings: Iterator[Any]) -> Row:
-        encoded = [self._encoded(view, encodings) for view in views]
-        labelled = [(tokens, np.where(is_target, tokens, NO_TARGET)) for tokens, is_target in encoded]
-        (tokens, labels), *teachers = labelled or self._given_ids(record)
-        channel, context_id = (_text(record, name).strip() or None for name in ("channel", "context_id"))
+    def _with_context(self, given: Labelled, context: str, reading: Reading) -> Labelled:
+        start, text = self.tokenizer.start_tokens, f"{context}\n\n"
+        at = len(start) if given.tokens[: len(start)].tolist() == start else 0
+        if self._stays_text([context], reading):
+            extra = self._special.encode(text)[0]
+        else:
+            extra = self.tokenizer.backend.encode(text, add_special_tokens=False).ids
+        return Labelled(np.insert(given.tokens, at, extra), np.insert(given.labels, at, [NO_TARGET] * len(extra)))
+
+    def _rows(self, reading: Reading, views: list[_View], encodings: Iterator[Any]) -> list[Row]:
+        if views:
+            own, *teachers = (self._encoded(view, encodings, reading) for view in views)
+            made = [self._row(reading, own, teachers, Kind.TEXT)]
+        else:
+            given, context = given_ids(reading, self.tokenizer.size, bool(self.num_labels)), reading.text("context")
+            teachers = [self._with_context(given[0], context, reading)] if context else []
+            made = [self._row(reading, own, teachers, Kind.TOKENS) for own in given]
+        reading.note_unused([text for view in views[:1] for text in view.texts])
+        for row in made:
+            row.notes = reading.notes
+            if not row.target_count and not any(notice is Notice.UNWANTED for notice, _ in reading.notes):
+                row.notes = reading.notes | {(Notice.NO_TARGET, "")}
+        return made
+
+    def _row(self, reading: Reading, own: Labelled, teachers: list[Labelled], without_prompt: Kind) -> Row:
+        tokens, labels = own.tokens, own.labels
+        channel, context_id = (reading.text(name).strip() or None for name in ("channel", "context_id"))
         row = Row(Kind.WHOLE, channel, context_id, {"tokens": tokens})
         if self.num_labels:
             if teachers:
                 raise ValueError(f"`context` does not apply to task {self.task}; remove it")
-            row.columns["label"] = rows.class_target(chat.from_json(record.get("label")), self.task, self.num_labels)
+            row.columns["label"] = rows.class_target(from_json(reading.take("label")), self.task, self.num_labels)
         elif not np.array_equal(labels[1:], tokens[1:]):
             row.columns["labels"] = labels
         if not row.target_count:
+            reading.used |= {"loss_scale", "logprobs_indices", "logprobs_vals"}
             return row
-        if (scale := chat.from_json(record.get("loss_scale"))) is not None:
-            row.columns["loss_scale"] = rows.loss_scale(scale, len(tokens))
+        if not self.num_labels:
+            row.ends = self.endings.of(labels)
+        if (scale := _scale(reading, own)) is not None:
+            row.columns["loss_scale"] = scale
         if teachers:
-            row.columns |= _teachers_view(labels, *teachers[0])
-        elif (indices := record.get("logprobs_indices")) is not None or record.get("logprobs_vals") is not None:
-            row.columns |= rows.logprobs(indices, record.get("logprobs_vals"), row.target_count, self.tokenizer.size)
-        elif not self.num_labels and (views[0].is_document if views else record.get("labels") is None):
-            row.kind = Kind.TEXT if views else Kind.TOKENS
+            row.columns |= _teachers_view(labels, teachers[0].tokens, teachers[0].labels)
+        elif (indices := reading.take("logprobs_indices")) is not None or reading.peek("logprobs_vals") is not None:
+            row.columns |= rows.logprobs(indices, reading.take("logprobs_vals"), row.target_count, self.tokenizer.size)
+        elif not (self.num_labels or own.has_prompt):
+            row.kind = without_prompt
         return row
+
+
+def _scale(reading: Reading, own: Labelled) -> Array | None:
+    """The row's `loss_scale`, times the weights of its turns."""
+    if (given := from_json(reading.take("loss_scale"))) is None:
+        return own.weights
+    scale = rows.loss_scale(given, len(own.tokens if own.places is None else reading.peek("input_ids")))
+    scale = scale[own.places] if own.places is not None and isinstance(given, list) else scale
+    return scale if own.weights is None else scale * own.weights
 
 
 def _teachers_view(labels: Array, teacher_tokens: Array, teacher_labels: Array) -> dict[str, Array]:

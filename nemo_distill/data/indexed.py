@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from nemo_distill.data.notes import Finding, Notice
 from nemo_distill.data.rows import COLUMNS, Array, Kind, token_ids
 from nemo_distill.data.sources import stamp_of
 from nemo_distill.data.store import ROW, map_array
@@ -22,6 +23,8 @@ _BLOCK = 1 << 22
 
 
 class IndexedRows:
+    may_be_overlong = False
+
     def __init__(self, prefix: Path, key: str = "") -> None:
         self._prefix, self.key = prefix, key
         self.files = data, index = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
@@ -46,6 +49,7 @@ class IndexedRows:
         if boundaries < 2 or self._documents[-1] != sequences:  # Written without documents: a sequence is one.
             self._documents = np.arange(sequences + 1)
         self.channels: list[str] = []
+        self.findings: dict[Notice, Finding] = {}
         self.counts = collections.Counter(tokens=len(self), tokens_in_all=len(self._tokens))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -2,13 +2,17 @@
 
 import dataclasses
 import enum
+import itertools
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_distill.data.notes import Note
+
 NO_TARGET = -100
 Array = NDArray[Any]
+_NO_CHANCE = -1000  # A log-probability below this is that of padding.
 
 
 class Kind(enum.IntEnum):
@@ -26,6 +30,9 @@ class Row:
     context_id: str | None = None
     columns: dict[str, Array] = dataclasses.field(default_factory=dict)
     """Arrays named as in `COLUMNS`. `tokens` is always there; without `labels`, the tokens are the labels."""
+    notes: set[Note] = dataclasses.field(default_factory=set)
+    ends: list[int] = dataclasses.field(default_factory=list)
+    """The end tokens of its answers, or of its text."""
 
     @property
     def target_count(self) -> int:
@@ -76,6 +83,20 @@ def loss_scale(given: Any, tokens: int) -> Array:
     return scale
 
 
+def _without_padding(ids: Any, values: Any, vocab_size: int) -> tuple[Any, Any]:
+    """A list may be filled up with any ids that have no probability. Proper ids do no harm, and stay."""
+    if not (isinstance(ids, list) and isinstance(values, list) and len(ids) == len(values)):
+        return ids, values
+    if (
+        all(type(one) is int and 0 <= one < vocab_size for one in ids)
+        and len(set(ids)) == len(ids)
+        and None not in values
+    ):
+        return ids, values
+    is_real = [not (value is None or (isinstance(value, int | float) and value < _NO_CHANCE)) for value in values]
+    return list(itertools.compress(ids, is_real)), list(itertools.compress(values, is_real))
+
+
 def logprobs(indices: Any, values: Any, targets: int, vocab_size: int) -> dict[str, Array]:
     if not (isinstance(indices, list) and isinstance(values, list)):
         raise ValueError("`logprobs_indices` and `logprobs_vals` come together, each with one list a target token")
@@ -84,7 +105,8 @@ def logprobs(indices: Any, values: Any, targets: int, vocab_size: int) -> dict[s
             f"the row has {targets} target tokens, but {len(indices)} lists in `logprobs_indices` and {len(values)} in "
             "`logprobs_vals`; give one list a target token, the end token included"
         )
-    ids = [token_ids(item, "logprobs_indices", vocab_size) for item in indices]
+    entries = [_without_padding(item, given, vocab_size) for item, given in zip(indices, values, strict=True)]
+    ids, values = [token_ids(item, "logprobs_indices", vocab_size) for item, _ in entries], [one for _, one in entries]
     table = np.full((targets, max(1, *map(len, ids))), -1)
     table_values = np.full(table.shape, -np.inf)
     for target, (item, given) in enumerate(zip(ids, values, strict=True)):

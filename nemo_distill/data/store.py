@@ -13,15 +13,20 @@ from typing import IO, Any, Protocol
 import numpy as np
 import xxhash
 
-from nemo_distill.data.forms import RowMaker, require_forms
+from nemo_distill.data.forms import RowMaker
+from nemo_distill.data.notes import Finding, Notice, Tally, findings
+from nemo_distill.data.records import named
 from nemo_distill.data.rows import COLUMNS, Array, Row
-from nemo_distill.data.sources import Part, named, parts_of
+from nemo_distill.data.sources import Part, parts_of
 from nemo_distill.data.text_files import Records
+from nemo_distill.data.wording import require_forms
 from nemo_distill.errors import BadInput
 from nemo_distill.recipe.data import Source
 from nemo_distill.storage import built_once, digest, home, read_versioned, write_file, write_json
 
 FORMAT = 1
+# Raised when the same files are read otherwise. Stores are then made again; what rests on their content stays valid.
+READER = 2
 MAX_CHANNELS = 1000
 ROW = np.dtype(
     [
@@ -40,6 +45,9 @@ class Rows(Protocol):
     channels: list[str]
     counts: collections.Counter[str]
     """Rows that have each column; also `tokens_in_all`, `without_targets` (not stored) and `unlabelled`."""
+    findings: dict[Notice, Finding]
+    may_be_overlong: bool
+    """Whether a row can be of a kind that is never split."""
 
     def __len__(self) -> int: ...
     def describe(self, rows: Array) -> Array: ...
@@ -52,12 +60,16 @@ def map_array(path: Path, dtype: Any) -> Array:
 
 
 class Store:
+    may_be_overlong = True
+
     def __init__(self, folder: Path, part_names: list[str]) -> None:
         self._folder, self._part_names = folder, part_names
         record = read_versioned(folder / "store.json", FORMAT)
         self.key: str = record["content"]
         self.channels: list[str] = record["channels"]
         self.counts: collections.Counter[str] = collections.Counter(record["counts"])
+        self.findings = findings(record.get("notes", {}), part_names)
+        self.end_tokens = collections.Counter({int(token): count for token, count in record.get("ends", {}).items()})
         self._table = map_array(folder / "rows.bin", ROW)
         self._columns = {
             name: (map_array(folder / f"{name}.bin", dtype), map_array(folder / f"{name}.ends", "<i8"))
@@ -93,8 +105,12 @@ class _Writer:
         self.counts: collections.Counter[str] = collections.Counter()
         self.channels: dict[str, int] = {}
         self.content = xxhash.xxh3_128()
+        self.notes = Tally()
+        self.end_tokens: collections.Counter[int] = collections.Counter()
 
     def add(self, row: Row, part: int, line: int) -> None:
+        self.notes.add(row.notes, part, line)
+        self.end_tokens.update(row.ends)
         if not (targets := row.target_count):
             self.counts["without_targets"] += 1
             return
@@ -123,7 +139,7 @@ def write(folder: Path, parts: Iterable[tuple[str, Records]], source: Source, ma
     with contextlib.ExitStack() as files:
         writer = _Writer(folder, files)
         for number, (name, records) in enumerate(parts):
-            for count, (line, row) in enumerate(maker.rows(named(records, name, source.fields), name)):
+            for count, (line, row) in enumerate(maker.rows(named(records, name, source.fields, source.ignore), name)):
                 writer.add(row, number, line)
                 if len(writer.channels) > MAX_CHANNELS:
                     raise BadInput(
@@ -133,20 +149,23 @@ def write(folder: Path, parts: Iterable[tuple[str, Records]], source: Source, ma
                 if count % 256 == 0:
                     report(name, writer.counts["tokens_in_all"])
     record = {"format": FORMAT, "content": writer.content.hexdigest(), "channels": list(writer.channels)}
-    write_json(folder / "store.json", record | {"counts": writer.counts})
+    write_json(
+        folder / "store.json",
+        record | {"counts": writer.counts, "notes": writer.notes.kinds, "ends": writer.end_tokens},
+    )
 
 
 def _build(folder: Path, parts: list[Part], source: Source, maker: RowMaker, report: Report) -> None:
     # Reading is many times faster than tokenising, so a broken last line is found before that starts.
     for part in parts:
         report(part.name, 0)
-        require_forms(named(part.read(), part.name, source.fields), part.name)
+        require_forms(named(part.read(), part.name, source.fields, source.ignore), part.name)
     write(folder, ((part.name, part.read()) for part in parts), source, maker, report)
 
 
 def _key(names: list[str], source: Source, maker: RowMaker) -> str:
     settings = (source.fields, source.documents, maker.tokenizer.fingerprint, maker.task, maker.num_labels)
-    return digest(FORMAT, names, settings)
+    return digest(FORMAT, READER, names, settings, source.ignore, source.quotes, maker.settings)
 
 
 def _note(parts: list[Part], source: Source, maker: RowMaker) -> Path:

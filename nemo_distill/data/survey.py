@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nemo_distill.data import indexed, store
+from nemo_distill.data import indexed, store, warnings
 from nemo_distill.data.corpus import HELD_OUT, Corpus, megatron_pairs, prepare_corpus, sequence_shares, training_rules
 from nemo_distill.data.forms import RowMaker
 from nemo_distill.data.order import shuffled
@@ -49,6 +49,8 @@ class Survey:
     """How many of the training rows seen have each column of the store (all have `tokens`), or are `unlabelled`."""
     validation_columns: collections.Counter[str]
     corpus: Corpus | None
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    """As the corpus's. Of a source that is not tokenised yet, they count the rows of a sample."""
 
 
 @dataclasses.dataclass
@@ -87,6 +89,7 @@ def survey_of(corpus: Corpus) -> Survey:
         columns=_columns([source.rows.counts for source in train.sources]),
         validation_columns=_columns([source.rows.counts for source in validation.sources]),
         corpus=corpus,
+        warnings=corpus.warnings,
     )
 
 
@@ -96,7 +99,8 @@ def survey(data: Data, maker: RowMaker) -> Survey:
     if sum(found.work for found in train + validation) <= SMALL_BYTES:
         return survey_of(prepare_corpus(data, maker, _silent))
     rules = training_rules(data)
-    measured = [_measure(found, maker, rules) for found in train + validation]
+    said: list[str] = []
+    measured = [_measure(found, maker, rules, said) for found in train + validation]
     sizes = [size for size, _ in measured[: len(train)]]
     columns = _columns([counts for _, counts in measured[: len(train)]])
     whole = _total(sizes)
@@ -108,6 +112,7 @@ def survey(data: Data, maker: RowMaker) -> Survey:
         for found, size in zip(train, sizes, strict=True)
     ]
     result = Survey(False, facts, None, None, columns, columns, None)
+    result.warnings = list(dict.fromkeys(said + warnings.about_files(data.train, data)))
     if validation:
         result.validation_columns = _columns([counts for _, counts in measured[len(train) :]])
     if not whole:
@@ -136,7 +141,7 @@ def _total(sizes: list[_Size | None]) -> _Size | None:
 def _find(sources: list[Source], split: str, maker: RowMaker) -> list[_Found]:
     found = []
     for source in sources:
-        prefixes = megatron_pairs(source, maker)
+        prefixes = megatron_pairs(source, split, maker)
         for pair in map(indexed.IndexedRows, prefixes):
             ids = 0 if indexed.is_verified(pair, maker.tokenizer.size) else pair.counts["tokens_in_all"]
             found.append(_Found(source, [], pair, ids / _IDS_A_BYTE))
@@ -148,17 +153,21 @@ def _find(sources: list[Source], split: str, maker: RowMaker) -> list[_Found]:
     return found
 
 
-def _measure(found: _Found, maker: RowMaker, rules: Rules) -> tuple[_Size | None, collections.Counter[str]]:
-    """The size of a source, and the counts of the rows that were seen."""
+def _measure(
+    found: _Found, maker: RowMaker, rules: Rules, said: list[str]
+) -> tuple[_Size | None, collections.Counter[str]]:
+    """The size of a source, and the counts of the rows that were seen. Its warnings are added to `said`."""
     if isinstance(found.rows, indexed.IndexedRows):
         found.rows.require_ids_below(maker.tokenizer.size, most=1)  # The first block.
     if found.rows is not None:
+        said += warnings.about_rows(found.source, found.rows, rules)
         return _size(found.rows, rules, 1.0), found.rows.counts
     sample, share = _first_records(found.parts)
     with tempfile.TemporaryDirectory() as folder:
         store.write(Path(folder), ((name, iter(records)) for name, records in sample), found.source, maker, _silent)
         rows = store.Store(Path(folder), [name for name, _ in sample])
         size = _size(rows, rules, share or 1.0)
+        said += warnings.about_rows(found.source, rows, rules, is_sample=share != 1)
     return size if share else None, rows.counts
 
 

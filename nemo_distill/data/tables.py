@@ -1,5 +1,6 @@
 """Readers for CSV and TSV, Parquet, and Hugging Face datasets. Each yields (line or row number, record)."""
 
+import collections
 import csv
 import itertools
 import json
@@ -7,19 +8,17 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from nemo_distill.data.notes import Noted, Notice
+from nemo_distill.data.records import column_name
 from nemo_distill.data.text_files import MAX_ROW_CHARACTERS, Records, read_lines
 from nemo_distill.errors import BadInput, listing, suggestion
 
 _HEADER_WITHIN = 20  # lines
 _DELIMITERS = ",;\t|"
 _CONTENT = {"text", "messages", "conversations", "prompt", "instruction", "input", "input_ids"}
+_CONTENT |= {"query", "chosen", "conversation", "segments"}
 _STRUCTURED = {"messages", "conversations", "tools", "input_ids", "labels", "label", "loss_scale"}
 _STRUCTURED |= {"logprobs_indices", "logprobs_vals"}
-
-
-def column_name(written: object) -> str:
-    """Columns match whatever their case and the space around them; `Loss scale` is `loss_scale`."""
-    return "_".join(str(written).lower().replace("-", " ").split())
 
 
 def _find_header(path: Path, wanted: Collection[str], preferred: str) -> tuple[int, str, bool]:
@@ -37,30 +36,66 @@ def _find_header(path: Path, wanted: Collection[str], preferred: str) -> tuple[i
     )
 
 
-def read_delimited(path: Path, fields: dict[str, str], tabs: bool) -> Records:
+class _Cells:
+    """A file's rows as cells. In a TSV file a quote may be plain text, which shows where it encloses no cell."""
+
+    def __init__(self, lines: Iterator[tuple[int, str]], delimiter: str, spaced: bool, quotes: bool | None) -> None:
+        self._lines, self._delimiter, self._may_be_bare = lines, delimiter, quotes is None
+        quoting: Any = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
+        self._dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced, "quoting": quoting}
+        self._taken: list[tuple[int, str]] = []
+        self._again: collections.deque[tuple[int, str]] = collections.deque()
+        self.line = 0
+
+    def _feed(self) -> Iterator[str]:
+        while numbered := self._again.popleft() if self._again else next(self._lines, None):
+            self._taken.append(numbered)
+            self.line = self._taken[0][0]
+            yield numbered[1]
+
+    def _is_row(self, text: str, width: int) -> bool:
+        return text.count(self._delimiter) == width - 1 and not text.startswith(self._delimiter)
+
+    def next(self, width: int = 0) -> tuple[list[str] | None, bool]:
+        """The next row's cells, and whether its quotes were taken for text, to get the `width` of the header."""
+        self._taken = []
+        try:
+            cells = next(csv.reader(self._feed(), strict=True, **self._dialect), None)
+            lines = [text for _, text in self._taken if text.strip()]
+            joins_rows = len(lines) > 1 and width > 1 and all(self._is_row(text, width) for text in lines)
+            if not (self._may_be_bare and joins_rows):
+                return cells, False
+        except csv.Error:
+            if not (self._may_be_bare and self._is_row(self._taken[0][1], width)):
+                raise
+        self._again.extendleft(reversed(self._taken[1:]))
+        return self._taken[0][1].rstrip("\n").split(self._delimiter), True
+
+
+def read_delimited(path: Path, fields: dict[str, str], tabs: bool, quotes: bool | None = None) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     columns = {field: column_name(column) for field, column in fields.items() if column}
     start, delimiter, spaced = _find_header(path, _CONTENT | set(columns.values()), "\t" * tabs + _DELIMITERS)
     structured = {columns.get(field, field) for field in _STRUCTURED}
-    lines = (text for line, text in read_lines(path) if line >= start)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    line = start
+    quotes = True if quotes is None and not (tabs and delimiter == "\t") else quotes
+    reader = _Cells(((line, text) for line, text in read_lines(path) if line >= start), delimiter, spaced, quotes)
     try:
-        header = [column_name(cell) for cell in next(reader)]
+        header = [column_name(cell) for cell in reader.next()[0] or ()]
         if repeated := [name for name in header if name and header.count(name) > 1]:
             raise BadInput(f"{path}:{start}: the column {repeated[0]!r} appears twice; rename one")
         named = max(index for index, name in enumerate(header) if name) + 1
-        line = start + reader.line_num
-        for cells in reader:
+        while (row := reader.next(len(header)))[0] is not None:
+            cells, is_bare = row[0], row[1]
             if any(cell.strip() for cell in cells):
                 if len(cells) < named or any(cell.strip() for cell in cells[len(header) :]):
                     raise csv.Error(f"{len(cells)} cells under a header of {len(header)}")
-                pairs = zip(header, cells, strict=False)
-                yield line, {name: _parsed(cell) if name in structured else cell for name, cell in pairs}
-            line = start + reader.line_num
+                pairs = ((name, cell) for name, cell in zip(header, cells, strict=False) if name or cell.strip())
+                record = Noted((name, _parsed(cell) if name in structured else cell) for name, cell in pairs)
+                record.notes = frozenset({(Notice.BARE_QUOTES, "")} if is_bare else ())
+                yield reader.line, record
     except csv.Error as error:
         remedy = f'put a cell that holds {delimiter!r} or a quote in quotes, with its own quotes doubled ("")'
-        raise BadInput(f"{path}:{line}: {error}; {remedy}") from None
+        raise BadInput(f"{path}:{reader.line}: {error}; {remedy}") from None
 
 
 def _parsed(cell: str) -> Any:

@@ -12,6 +12,7 @@ from typing import IO, Any, cast
 
 import zstandard
 
+from nemo_distill.data.notes import Noted, Notice, quoted
 from nemo_distill.encoding import detect_encoding
 from nemo_distill.errors import BadInput
 
@@ -125,6 +126,18 @@ def read_json(path: Path) -> Records:
     return _read_stream(path) if head.startswith("[") or head == "{" else _read_json_lines(path)
 
 
+def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping = dict(pairs)
+    if len(mapping) == len(pairs):
+        return mapping
+    noted = Noted(mapping)
+    noted.notes = frozenset((Notice.REPEATED, quoted(key)) for key, value in pairs if value != mapping[key])
+    return noted
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_mapping)
+
+
 def _not_json(path: Path, line: int, error: Exception) -> BadInput:
     cause = error.msg if isinstance(error, json.JSONDecodeError) else "nested too deeply, or a number too long"
     return BadInput(f"{path}:{line}: not valid JSON ({cause}); mend or remove the row")
@@ -134,7 +147,7 @@ def _read_json_lines(path: Path) -> Records:
     for line, text in read_lines(path):
         if not text.isspace():
             try:
-                yield line, json.loads(text.lstrip("\ufeff"))
+                yield line, _DECODER.decode(text.lstrip("\ufeff"))
             except (ValueError, RecursionError) as error:
                 raise _not_json(path, line, error) from None
 
@@ -174,7 +187,7 @@ class _Window:
     def value(self) -> Any:
         while True:
             try:
-                value, end = json.JSONDecoder().raw_decode(self.text, self.at)
+                value, end = _DECODER.raw_decode(self.text, self.at)
             except json.JSONDecodeError as error:
                 line = self.line + self.text.count("\n", self.at, error.pos)
                 cut_off = error.msg.startswith("Unterminated") or error.pos >= len(self.text) - 16

@@ -2,6 +2,9 @@
 
 import functools
 import json
+import re
+import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +13,63 @@ from nemo_distill.recipe.yaml_file import read_text
 from nemo_distill.storage import digest
 from nemo_distill.transformers_import import transformers
 
+_TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates")
+_NAMED_TOKENS = {f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A regular expression for the longest of some texts."""
+    return "|".join(map(re.escape, sorted(texts, key=lambda text: (-len(text), text)))) or "(?!)"
+
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "tokenizer_config.json"))
+
+
+def _settings_of_version_5(folder: Path) -> dict[str, Any] | None:
+    """The settings of a tokenizer that `transformers` 5 saved, as version 4 spells them. None for any other.
+
+    Version 5 keeps all rules in tokenizer.json, such as whether BOS is added. Version 4's class for the model would
+    replace them by its own defaults, so the plain class is named, which both versions know.
+    """
+    if not all((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
+        return None
+    settings: dict[str, Any] = json.loads((folder / "tokenizer_config.json").read_bytes())
+    extra = settings.get("extra_special_tokens")
+    is_new = "backend" in settings or settings.get("tokenizer_class") == "TokenizersBackend" or isinstance(extra, list)
+    if not is_new or "auto_map" in settings:
+        return None
+    named = {key: text for key, text in settings.items() if key.endswith("_token") and isinstance(text, str)}
+    named |= (settings.get("model_specific_special_tokens") or {}) | (extra if isinstance(extra, dict) else {})
+    if isinstance(extra, list):
+        settings["additional_special_tokens"] = extra + (settings.get("additional_special_tokens") or [])
+    for key in ("backend", "is_local", "local_files_only", "model_specific_special_tokens", "tokenizer_file"):
+        settings.pop(key, None)
+    splitter = json.loads((folder / "tokenizer.json").read_bytes()).get("pre_tokenizer") or {}
+    return settings | {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "extra_special_tokens": {key: text for key, text in named.items() if key not in _NAMED_TOKENS},
+        "add_prefix_space": splitter.get("add_prefix_space", settings.get("add_prefix_space")),
+    }
+
+
+def _load(folder: Path, trust_remote_code: bool) -> Any:
+    if (settings := _settings_of_version_5(folder)) is None:
+        return transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in (name for name in ("tokenizer.json", *_TEMPLATE_FILES) if (folder / name).exists()):
+            (Path(scratch) / name).symlink_to((folder / name).resolve())
+        (Path(scratch) / "tokenizer_config.json").write_text(json.dumps(settings))
+        pretrained = transformers().PreTrainedTokenizerFast.from_pretrained(scratch)
+    pretrained.name_or_path = str(folder)
+    return pretrained
 
 
 def load_pretrained(folder: Path, trust_remote_code: bool) -> Any:
     if not has_tokenizer(folder):
         raise BadInput(f"{folder} holds no tokenizer; set `tokenizer` to a folder or hf:// name that does")
     try:
-        return transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        return _load(folder, trust_remote_code)
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise BadInput(f"the tokenizer in {folder} has code of its own; to run it, set trust_remote_code") from None
@@ -57,6 +107,12 @@ class Tokenizer:
         """What the tokenizer puts before a text: its BOS, or nothing."""
         bos = self.pretrained.bos_token_id
         return [bos] if self.pretrained("a").input_ids[:1] == [bos] else []
+
+    @functools.cached_property
+    def unknown_token(self) -> tuple[int, str] | None:
+        """The id and text of the token that stands for what the vocabulary lacks."""
+        number = self.pretrained.unk_token_id
+        return None if number is None else (number, str(self.pretrained.unk_token))
 
     @functools.cached_property
     def special_texts(self) -> list[str]:

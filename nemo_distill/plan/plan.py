@@ -98,7 +98,7 @@ def _resolved(given: Recipe, cast: Cast, layout: Layout, source: str, steps: int
 
 
 def row_maker(recipe: Recipe, cast: Cast) -> RowMaker:
-    return RowMaker(cast.tokenizer, recipe.task, cast.student.shape.num_labels)
+    return RowMaker(cast.tokenizer, recipe.task, cast.student.shape.num_labels, recipe.data)
 
 
 def make_plan(

@@ -1,5 +1,7 @@
 """NeMo's and ModelOpt's distillation files, read as keys of the `loss` section."""
 
+from collections.abc import Callable
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +17,62 @@ _DEFAULTS: dict[str, Any] = {
     "logit_kl_temperature": 1.0,
     "logit_kl_topk": None,
 }
+# Newer files weigh the terms with `kd_loss_alpha`, and have none of `_OLDER`.
+_NEWER: dict[str, Any] = {"kd_loss_alpha": 1.0, "logit_kl_top_p": 1.0, "logit_kl_top_p_min_k": 1}
+_OLDER = ("skip_lm_loss", "kd_loss_scale")
+_NESTING = ("model", "kd_config")  # as in a Megatron-Bridge override file
+
+_Refuse = Callable[[str, str], ValueError]
+
+
+def _settings(path: Path) -> tuple[dict[str, Any], _Refuse]:
+    """The keys that are set, wherever in the file they stand, and what makes an error about one."""
+    document, lines = read_mapping(path)
+    place: tuple[str, ...] = ()
+
+    def refuse(key: str, problem: str) -> ValueError:
+        return ValueError(f"{path}:{lines.get((*place, key), 1)}: {'.'.join((*place, str(key)))}: {problem}")
+
+    for name in _NESTING:
+        if isinstance(document.get(name), dict):
+            for other in (key for key, value in document.items() if key != name and value is not None):
+                nest = ".".join(_NESTING[_NESTING.index(name) - len(place) :])
+                raise refuse(other, f"would not be used; move the keys under {nest} to the top of a file of their own")
+            document, place = document[name], (*place, name)
+    for key, value in document.items():
+        is_idle = key == "_target_" or (
+            key in ("criterion", "loss_balancer", "freeze_mtp", "skip_frozen_mtp") and not value
+        )
+        if key not in _DEFAULTS | _NEWER and not is_idle:
+            raise refuse(key, f"unknown key; {suggestion(str(key), _DEFAULTS | _NEWER)}")
+    return {key: value for key, value in document.items() if value is not None}, refuse
+
+
+def _with_alpha(loss: dict[str, Any], given: dict[str, Any], refuse: _Refuse) -> dict[str, Any]:
+    """(1 − alpha) × the labels' term + alpha × the teacher's, whose top k keep a bucket for the rest."""
+    alpha = (_NEWER | given)["kd_loss_alpha"]
+    for key in (key for key in _OLDER if key in given):
+        raise refuse(key, "belongs to older files, and cannot stand beside kd_loss_alpha, which replaces it; remove it")
+    if type(alpha) not in (int, float) or not 0 <= alpha <= 1:
+        raise refuse("kd_loss_alpha", "must be a number from 0 to 1")
+    if given.get("logit_kl_top_p", 1) != 1:
+        raise refuse("logit_kl_top_p", "is not supported; remove it, and logit_kl_topk alone chooses the tokens")
+    if loss["hidden"] and alpha < 1:
+        raise refuse(
+            "kd_loss_alpha",
+            "below 1 it cannot stand beside intermediate_layer_pairs; in place of loss.kd_config, set loss.lm.weight, "
+            "loss.logits.weight and loss.hidden",
+        )
+    return loss | {
+        "balance": "nemo" if loss["hidden"] else "fixed",
+        "lm": {"weight": float(1 - Fraction(str(alpha)))},
+        "logits": loss["logits"] | {"weight": alpha, "renormalize": False},
+    }
 
 
 def read_kd_config(path: Path) -> dict[str, Any]:
-    document, lines = read_mapping(path)
-
-    def refuse(key: str, problem: str) -> ValueError:
-        return ValueError(f"{path}:{lines.get((key,), 1)}: {key}: {problem}")
-
-    for key in document:
-        if key not in _DEFAULTS:
-            raise refuse(key, f"unknown key; {suggestion(str(key), _DEFAULTS)}")
-    kd = _DEFAULTS | {key: value for key, value in document.items() if value is not None}
+    given, refuse = _settings(path)
+    kd = _DEFAULTS | given
     if kd["logit_layers"] != _DEFAULTS["logit_layers"]:
         raise refuse("logit_layers", "only [output_layer, output_layer] is supported")
     skip_lm = {"true": True, "yes": True, "false": False, "no": False}.get(str(kd["skip_lm_loss"]).lower())
@@ -48,7 +94,7 @@ def read_kd_config(path: Path) -> dict[str, Any]:
             checked_module_name(name)
     except ValueError as error:
         raise refuse("intermediate_layer_pairs", str(error)) from None
-    return {
+    loss = {
         "balance": "nemo",
         "lm": {"weight": 0.0 if skip_lm else 1.0},
         "logits": {
@@ -63,3 +109,4 @@ def read_kd_config(path: Path) -> dict[str, Any]:
             for pair in pairs
         ],
     }
+    return _with_alpha(loss, given, refuse) if given.keys() & _NEWER else loss

@@ -18,24 +18,33 @@ from nemo_distill.data.tokenizer import Tokenizer
 
 _OPEN, _CLOSE = "[[", "]]"
 _TARGET_STYLE = "green"
+_CHARACTER_TOKENS = 3  # that may follow the first byte of a character
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def show_data(corpus: Corpus, tokenizer: Tokenizer, show: int, as_json: bool) -> None:
-    """Print the counts of both splits and, unless `as_json`, the first `show` training rows."""
+    """Print the counts of both splits, the warnings and, unless `as_json`, the first `show` training rows."""
     splits = {"train": corpus.train, "validation": corpus.validation}
+    console = Console(markup=False, highlight=False, emoji=False, stderr=as_json)
     if as_json:
         print(json.dumps({name: split.statistics for name, split in splits.items()}))
+    else:
+        console.print(_counts(splits), *[""] * bool(corpus.warnings))
+    for warning in corpus.warnings:
+        _print(console, Text(_printable(f"Warning: {warning}"), "yellow"))
+    if as_json:
         return
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.print(_counts(splits))
     if show > 0:
         console.print(Text.assemble("\nTargets stand in ", (f"{_OPEN}double brackets{_CLOSE}", _TARGET_STYLE), "."))
     for source, row, length in itertools.islice(_rows_in_turn(corpus.train), max(show, 0)):
         for text in _row(source, row, length, tokenizer):
-            # What the terminal cannot encode is escaped, not fatal.
-            text.plain = text.plain.encode(console.encoding, "backslashreplace").decode(console.encoding)
-            console.print(text, soft_wrap=True)
+            _print(console, text)
+
+
+def _print(console: Console, text: Text) -> None:
+    """What the terminal cannot encode is escaped, not fatal."""
+    text.plain = text.plain.encode(console.encoding, "backslashreplace").decode(console.encoding)
+    console.print(text, soft_wrap=True)
 
 
 def _counts(splits: dict[str, Split]) -> Table:
@@ -82,15 +91,15 @@ def _row(source: PackedRows, row: int, length: int, tokenizer: Tokenizer) -> Ite
 
 
 def _marked(tokens: Array, targets: Array, tokenizer: Tokenizer) -> Text:
-    """Stretches are cut from the text of all tokens, as a token decoded alone may lose its space or its character."""
+    """A stretch is decoded after the one before, as a token decoded alone may lose its space or its character."""
 
-    def decoded(end: int) -> str:
-        return str(tokenizer.pretrained.decode(tokens[:end].tolist(), clean_up_tokenization_spaces=False))
+    def decoded(start: int, end: int) -> str:
+        return str(tokenizer.pretrained.decode(tokens[start:end].tolist(), clean_up_tokenization_spaces=False))
 
-    whole, text, shown = decoded(len(tokens)), Text(), 0
-    for end in [*(np.flatnonzero(np.diff(targets)) + 1).tolist(), len(tokens)]:
-        upto = max(shown, len(decoded(end)))
-        stretch, shown = _printable(whole[shown:upto]), upto
+    text, cuts = Text(), [0, 0, *(np.flatnonzero(np.diff(targets)) + 1).tolist(), len(tokens)]
+    for before, start, end in zip(cuts, cuts[1:], cuts[2:], strict=False):
+        around = decoded(before, end + _CHARACTER_TOKENS)
+        stretch = _printable(around[len(decoded(before, start)) : len(decoded(before, end))])
         text.append(*((f"{_OPEN}{stretch}{_CLOSE}", _TARGET_STYLE) if targets[end - 1] else (stretch,)))
     return text
 

@@ -73,7 +73,7 @@ def _student(folder: RunFolder, shop: Workshop) -> Iterator[tuple[int, Path]]:
 def _job(recipe: Recipe, cast: Cast, student: Path, shop: Workshop) -> Job:
     """The live teacher is preferred to its cache, except where it was shown a context."""
     teacher, shape = cast.teacher, cast.student.shape
-    maker = RowMaker(cast.tokenizer, recipe.task, shape.num_labels)
+    maker = RowMaker(cast.tokenizer, recipe.task, shape.num_labels, recipe.data)
     corpus = prepare_corpus(recipe.data, maker, shop.display.tokenising, validation_only=True)
     has_context, cache = corpus.validation.rows_with("teacher_tokens"), None
     source = "teacher" if teacher else "rows" if corpus.validation.rows_with("logprobs_indices") else "labels"

@@ -1,0 +1,47 @@
+"""The tokens with which answers and documents end, at which a model that learnt them should stop."""
+
+import numpy as np
+
+from nemo_distill.data.chat import usable_template
+from nemo_distill.data.rows import NO_TARGET, Array
+from nemo_distill.data.tokenizer import Tokenizer
+from nemo_distill.data.turns import THINK, THOUGHT
+from nemo_distill.recipe.data import Data
+
+_MOST_SPACE = 2  # tokens of white space that other trainers' masks take in after the end token
+
+
+class Endings:
+    def __init__(self, tokenizer: Tokenizer, data: Data | None) -> None:
+        self._pretrained = pretrained = tokenizer.pretrained
+        tokens, template = pretrained.added_tokens_decoder, usable_template(tokenizer, data)
+        self.added = {number for number, token in tokens.items() if token.content.strip()}
+        ends = template.end_tokens if template else []
+        inner = template.inner_tokens if template else {THINK, THOUGHT}
+        self._ends = {
+            number
+            for number in self.added
+            if tokens[number].content in ends or (tokens[number].special and tokens[number].content not in inner)
+        }
+        self._ends -= {pretrained.unk_token_id} - {tokenizer.vocabulary[token] for token in ends}
+        self._ends |= {pretrained.eos_token_id} - {None}
+        self._is_space: dict[int, bool] = {}
+
+    def of(self, labels: Array) -> list[int]:
+        """The end token of each stretch of targets that has one."""
+        is_target = labels != NO_TARGET
+        lasts = np.flatnonzero(is_target[:-1] & ~is_target[1:]).tolist() + [len(labels) - 1] * bool(
+            is_target[-1:].any()
+        )
+        found = (self._ending(labels[max(last - _MOST_SPACE, 0) : last + 1].tolist()) for last in lasts)
+        return [token for token in found if token is not None]
+
+    def _ending(self, tokens: list[int]) -> int | None:
+        for token in reversed(tokens):
+            if token in self._ends or token == NO_TARGET:
+                return token if token in self._ends else None
+            if token not in self._is_space:
+                self._is_space[token] = self._pretrained.decode([token]).isspace()
+            if not self._is_space[token]:
+                break
+        return None

@@ -1,0 +1,109 @@
+"""What was noticed in rows that did not reach the tokens whole, counted by kind and put into words."""
+
+import dataclasses
+import enum
+from collections.abc import Iterable
+from typing import Any
+
+from nemo_distill.errors import listing
+
+_MOST_NAMES = 200
+
+
+class Notice(enum.Enum):
+    """Each value ends a sentence that starts with a count of rows. A store keeps the names."""
+
+    COLUMNS = (
+        "{has} columns that are not used: {names}{first}; name a column in the source's `fields` to use it, or in its "
+        "`ignore` to leave it out"
+    )
+    KEYS = "{has} keys of turns that are not used: {names}{first}; rename a key, or name it in the source's `ignore`"
+    REPEATED = "{has} a key twice, and only its last value is read: {names}{first}; keep one"
+    NO_CONTENT = "{has} a turn with no `content`, which is read as empty{first}; put the turn's text under that key"
+    DROPPED = (
+        "{has} parts that the chat template drops or shortens: {names}{first}; set data.chat_template to one that "
+        "writes them"
+    )
+    REASONING = "{has} reasoning that the chat template drops{first}; to train on it, set data.reasoning: keep"
+    ARGUMENTS = (
+        "{has} chat_template_kwargs that the chat template does not read: {names}{first}; remove them, or set "
+        "data.chat_template"
+    )
+    NO_END = (
+        "{has} an answer with no end token, so stopping is not trained{first}; set data.chat_template to one that ends "
+        "a turn with a special token"
+    )
+    SPECIAL = (
+        "{has} text that is read as special tokens: {names}{first}; set data.special_tokens to `text` to keep it text, "
+        "or to `tokens` if that is meant"
+    )
+    UNKNOWN = "{has} text that the tokenizer turns into {names}{first}; remove it, or set `tokenizer`"
+    SHIFTED = "{has} `labels` that seem shifted by one already{first}; line them up with `input_ids`"
+    BARE_QUOTES = (
+        "{has} a quote that is read as text, as it encloses no cell of its line{first}; set the source's `quotes` to "
+        "false if all quotes are text, or to true if cells span lines"
+    )
+    UNWANTED = (
+        "{is} skipped, as a false {names} marks an answer to avoid{first}; if the column means something else, name it "
+        "in the source's `ignore`"
+    )
+    NO_TARGET = "{is} skipped for want of an answer or text to learn{first}; check the rows, and the source's `fields`"
+    TRUNCATED = "{is} truncated to {names}{first}; raise that, or set data.overlong: skip"
+    OVERLONG = "{is} skipped as too long for {names}{first}; raise that"
+
+
+Note = tuple[Notice, str]
+"""What was noticed in a row, and the name of the part, if there is one."""
+
+
+class Noted(dict[str, Any]):
+    """A mapping from a file, with what its reader noticed."""
+
+    notes: frozenset[Note] = frozenset()
+
+
+def notes_of(given: Any) -> frozenset[Note]:
+    return given.notes if isinstance(given, Noted) else frozenset()
+
+
+@dataclasses.dataclass
+class Finding:
+    """The rows of a source in which one kind of thing was noticed."""
+
+    rows: int
+    first: str
+    names: list[str]
+
+    def sentence(self, notice: Notice, source: str, total: str) -> str:
+        verbs = {"is": "is", "has": "has"} if self.rows == 1 else {"is": "are", "has": "have"}
+        rest = notice.value.format(names=listing(self.names, 12), first=f" (first at {self.first})", **verbs)
+        return f"{source}: {self.rows:,} of {total} {rest}."
+
+
+class Tally:
+    """Counts notes as a store keeps them: by kind, with the first row's part and line."""
+
+    def __init__(self) -> None:
+        self.kinds: dict[str, dict[str, Any]] = {}
+
+    def add(self, notes: Iterable[Note], part: int, line: int) -> None:
+        counted = set()
+        for notice, name in sorted(notes, key=lambda note: (note[0].name, note[1])):
+            kind = self.kinds.setdefault(notice.name, {"rows": 0, "part": part, "line": line, "names": []})
+            kind["rows"] += notice not in counted
+            counted.add(notice)
+            if name and name not in kind["names"] and len(kind["names"]) < _MOST_NAMES:
+                kind["names"].append(name)
+
+
+def findings(kinds: dict[str, dict[str, Any]], part_names: list[str]) -> dict[Notice, Finding]:
+    return {
+        notice: Finding(kind["rows"], f"{part_names[kind['part']]}:{kind['line']}", kind["names"])
+        for notice in Notice
+        if (kind := kinds.get(notice.name))
+    }
+
+
+def quoted(name: object) -> str:
+    """A name from a file, short and with no character that could steer a terminal."""
+    return f"`{repr(str(name)[:40])[1:-1]}`"

@@ -1,0 +1,79 @@
+"""What a recipe's data loses on its way to the model, in sentences that name the source, the count and the remedy."""
+
+from pathlib import Path
+
+import numpy as np
+
+from nemo_distill.data.folders import EXTENSIONS, Files, files_of
+from nemo_distill.data.notes import Finding, Notice
+from nemo_distill.data.packing import Rules, fitted
+from nemo_distill.data.sources import is_files, parts_of
+from nemo_distill.data.store import Rows
+from nemo_distill.errors import listing
+from nemo_distill.recipe.data import Data, Source
+
+_BLOCK = 1 << 16  # rows at a time
+
+
+def about_rows(source: Source, rows: Rows, rules: Rules, is_sample: bool = False) -> list[str]:
+    total = f"{len(rows) + rows.counts['without_targets']:,} {'sampled ' * is_sample}rows"
+    found = rows.findings | _overlong(rows, rules)
+    return [finding.sentence(notice, source.path, total) for notice, finding in found.items()]
+
+
+def _overlong(rows: Rows, rules: Rules) -> dict[Notice, Finding]:
+    found: dict[Notice, Finding] = {}
+    for start in range(0, len(rows) if rows.may_be_overlong and rules.overlong != "error" else 0, _BLOCK):
+        ids = np.arange(start, min(start + _BLOCK, len(rows)))
+        table, is_overlong = fitted(rows, ids, rules)
+        for notice, has_targets in ((Notice.TRUNCATED, True), (Notice.OVERLONG, False)):
+            if len(these := ids[is_overlong & ((table["targets"] > 0) == has_targets)]):
+                first = Finding(0, rows.origin(these[0]), [f"data.seq_length={rules.seq_length}"])
+                found.setdefault(notice, first).rows += len(these)
+    return found
+
+
+def _files(sources: list[Source], split: str) -> list[tuple[Source, Files]]:
+    return [(source, files_of(source, split)) for source in sources if is_files(source)]
+
+
+def _places(sources: list[Source], split: str) -> list[tuple[Source, dict[str, str]]]:
+    """What each source reads: the names of its files or datasets, by what tells one from another."""
+    places = []
+    for source in sources:
+        if is_files(source):
+            places.append((source, {str(file.resolve()): str(file) for file in files_of(source, split).read}))
+        elif Path(f"{source.path}.bin").is_file():
+            places.append((source, {str(Path(f"{source.path}.bin").resolve()): f"{source.path}.bin"}))
+        else:
+            places.append((source, {part.stamp: part.name for part in parts_of(source, split)}))
+    return places
+
+
+def about_files(train: list[Source], data: Data) -> list[str]:
+    """Files of a folder that are not read, and files that are trained on though they should not be."""
+    validation = data.validation or []
+    trained, validated = _places(train, "train"), _places(validation, "validation")
+    held_out = {place for _, places in validated for place in places}
+    read = held_out | {place for _, places in trained for place in places}
+    sentences = []
+
+    def say(source: Source, files: list[Path] | list[str], of: int, what: str, remedy: str) -> None:
+        if files:
+            count = f"{len(files):,} of {of:,} files {'is' if len(files) == 1 else 'are'}"
+            names = listing((Path(file).name for file in files), 3)
+            sentences.append(f"{source.path}: {count} {what}: {names}; {remedy}.")
+
+    for source, places in trained:
+        both = [name for place, name in places.items() if place in held_out]
+        remedy = "validate on other files, or remove data.validation to have rows held out"
+        say(source, both, len(places), "in data.validation too, so validation scores rows that were trained on", remedy)
+    for source, files in _files(train, "train") + _files(validation, "validation"):
+        total = len(files.read) + len(files.other_splits) + len(files.unreadable)
+        unread = [file for file in files.other_splits if train and str(file.resolve()) not in read]
+        say(source, unread, total, "left out as another split", "set the source's `split`, or list them as sources")
+        remedy = f"convert what is data to one of {listing(EXTENSIONS, 9)}, or name the data files by a glob"
+        say(source, files.unreadable, total, "not read, by extension", remedy)
+        named = [file for file in files.held_out if str(file.resolve()) not in held_out]
+        say(source, named, total, "trained on, though named as held out", "name the training files by a glob")
+    return sentences
