@@ -23,6 +23,7 @@ class AnswerFinder:
         self.template, self.messages, self._arguments = template, messages, arguments
         self._answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         self._questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        self._first_call = [index for index in self._answers if "tool_calls" in messages[index]][:1]
 
     def render(self, messages: list[Message], prompt: bool = False) -> str:
         return self.template.render(messages, self._arguments, prompt)
@@ -47,12 +48,12 @@ class AnswerFinder:
     def excerpt(self, previous: int | None, wanted: list[int], length: int) -> tuple[str, list[Span]]:
         """A short text in which answers read as in the first `length` turns; the `previous` one's place, and theirs.
 
-        It keeps what templates look at: the opening, the answers' neighbours, the last question and the last answer.
+        It keeps what templates look at: the opening, the first call, the neighbours, the last question and answer.
         """
         asked = bisect.bisect_left(self._questions, length)
         question = self._questions[max(asked - 1, 0) : asked]
         kept = {*range(self._answers[0]), *range(previous or 0, wanted[-1])}
-        for index in (wanted[-1], self._exchange(wanted[-1]).stop, *question, length - 1):
+        for index in (wanted[-1], self._exchange(wanted[-1]).stop, *self._first_call, *question, length - 1):
             kept.update(self._exchange(index))
         numbers = sorted(index for index in kept if index < length)
         messages = [self.messages[index] for index in numbers]
@@ -90,7 +91,11 @@ class AnswerFinder:
                 end = shared_start(text, self.render(messages[: index + 1]).rstrip())
         if index and self.template.has_generation_prompt:
             prompt = self.render(messages[:index], prompt=True)
-            start = min(start, len(prompt)) if text.startswith(prompt) else start
+            header = prompt[-len(self.template.generation_prompt) :]
+            if text.startswith(prompt):
+                start = min(start, len(prompt))
+            elif (at := text.rfind(header, floor, start)) >= 0:  # Earlier turns change once this one follows them.
+                start = at + len(header)
         return max(start, floor), max(start, end, floor)
 
     def _around_call(self, text: str, messages: list[Message], index: int) -> Span | None:

@@ -153,9 +153,11 @@ class ChatTemplate:
 
     @functools.cached_property
     def inner_tokens(self) -> set[str]:
-        """Added tokens that lie inside an answer, as those around its reasoning do, even if they also end others."""
+        """Added tokens that lie inside an answer, after its reasoning or between its calls, even if they end others."""
         reasoned = {self.reasoning_key: "\ue002"} if self.reasoning_key else {}
         between = self._tried(_ANSWER | reasoned).partition(MARK)[0].partition("\ue002")[2]
+        twice = self._tried(self._call | {"tool_calls": self._call["tool_calls"] * 2}).split("probe")
+        between += twice[1] if len(twice) == 3 else ""
         return {THINK, THOUGHT, *self._added.findall(between)} - {self.final_token(self._end_of_turn)}
 
     @functools.cached_property

@@ -42,7 +42,7 @@ class Source(Section):
     documents: Literal["line", "paragraph", "file"] = "line"
     """What one row of a plain text file is."""
     split: str | None = None
-    """The split of a Hugging Face dataset, or of a folder of files. Default: `train`, or `validation` in `data.validation`."""
+    """The split of a dataset or of a folder. Default: `train`, or `validation` in `data.validation`."""
     subset: str | None = None
     """The configuration of a dataset on the Hugging Face hub."""
 
