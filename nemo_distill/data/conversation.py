@@ -55,7 +55,8 @@ def _note_lost(conversation: Conversation, text: str, spans: dict[int, Span], re
     lost = {
         kind for index, (at, end) in spans.items() for kind in survival.lost_from_answer(turns[index], text[at:end])
     }
-    if survival.CALLS in lost:
+    calls = ((call, span) for index, span in spans.items() for call in turns[index].calls)
+    if any(text.find(str(call["function"]["name"]), *span) < 0 for call, span in calls):
         raise ValueError(
             "the chat template drops this row's tool calls; set data.chat_template to one that writes them"
         )

@@ -1,7 +1,5 @@
 """The tokens with which answers and documents end, at which a model that learnt them should stop."""
 
-import numpy as np
-
 from nemo_distill.data.chat import usable_template
 from nemo_distill.data.rows import NO_TARGET, Array
 from nemo_distill.data.tokenizer import Tokenizer
@@ -23,16 +21,16 @@ class Endings:
             for number in self.added
             if tokens[number].content in ends or (tokens[number].special and tokens[number].content not in inner)
         }
-        self._ends -= {pretrained.unk_token_id} - {tokenizer.vocabulary[token] for token in ends}
+        if "unk" in str(pretrained.unk_token).lower():  # Some tokenizers name their end of text as unknown too.
+            self._ends.discard(pretrained.unk_token_id)
         self._ends |= {pretrained.eos_token_id} - {None}
         self._is_space: dict[int, bool] = {}
 
     def of(self, labels: Array) -> list[int]:
         """The end token of each stretch of targets that has one."""
         is_target = labels != NO_TARGET
-        lasts = np.flatnonzero(is_target[:-1] & ~is_target[1:]).tolist() + [len(labels) - 1] * bool(
-            is_target[-1:].any()
-        )
+        lasts = (is_target[:-1] > is_target[1:]).nonzero()[0].tolist()
+        lasts += [len(labels) - 1] if len(labels) and is_target[-1] else []
         found = (self._ending(labels[max(last - _MOST_SPACE, 0) : last + 1].tolist()) for last in lasts)
         return [token for token in found if token is not None]
 

@@ -14,7 +14,7 @@ COMPRESSED = (".gz", ".zst", ".zstd")
 _KINDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _KINDS |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation")
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*|([a-z]+)(?:[-_]?\d+)*")
-_ABOUT_THE_DATA = re.compile(r"(dataset_infos?|metadata|manifest|stats|state|config|croissant)\.json")
+_ABOUT_THE_DATA = re.compile(r"(dataset_infos?|metadata|manifest|stats|statistics|state|config|croissant)\.json")
 _PAPERS = re.compile(r"(readme|licen[cs]e|notice|citation|changelog|requirements)(\..*)?")
 
 
@@ -25,8 +25,10 @@ class Files:
     """Left out, though the source names no split."""
     unreadable: list[Path] = dataclasses.field(default_factory=list)
     """In a folder, with an extension that is not read."""
+    metadata: list[Path] = dataclasses.field(default_factory=list)
+    """In a folder, and left out for a name that may yet be that of data."""
     held_out: list[Path] = dataclasses.field(default_factory=list)
-    """Read from a folder for training, though their names speak of a test or of validation."""
+    """Read for training, though their names speak of a test or of validation."""
 
 
 def extension(path: Path) -> str:
@@ -48,6 +50,10 @@ def files_of(source: Source, default_split: str) -> Files:
     files.read = list(dict.fromkeys(files.read))
     if Path(location).is_dir():
         _choose_split(Path(location), files, source.split, default_split)
+    if default_split == "train" and not source.split:
+        words = {file: {_KINDS.get(word) for word in re.findall("[a-z]+", file.name.lower())} for file in files.read}
+        if any("train" in found for found in words.values()):
+            files.held_out = [file for file, found in words.items() if found - {None} and "train" not in found]
     return files
 
 
@@ -61,6 +67,7 @@ def _in_folder(folder: Path, files: Files) -> list[Path]:
         elif not _PAPERS.fullmatch(file.name.lower()):
             files.unreadable.append(file)
     data = [file for file in found if not _ABOUT_THE_DATA.fullmatch(file.name.lower())] or found
+    files.metadata += sorted(file for file in set(found) - set(data) if not file.name.startswith("dataset_info"))
     rows = [file for file in data if not (extension(file) == ".txt" and _PAPERS.fullmatch(file.name.lower()))]
     return data if not rows or any(extension(file) in (".txt", ".text") for file in rows) else rows
 
@@ -91,7 +98,3 @@ def _choose_split(folder: Path, files: Files, split: str | None, default: str) -
         wanted = ("train", None) if default == "train" else ("validation" if "validation" in present else "test",)
         files.other_splits = [file for file in files.read if kinds[file] not in wanted]
         files.read = [file for file in files.read if kinds[file] in wanted]
-    elif default == "train":
-        words = {file: {_KINDS.get(word) for word in re.findall("[a-z]+", file.name.lower())} for file in files.read}
-        if any("train" in found for found in words.values()):
-            files.held_out = [file for file, found in words.items() if found - {None} and "train" not in found]

@@ -34,13 +34,14 @@ class _View:
     wording: Plain | Segments | Rendered
     is_literal: bool = False
     """It holds text that spells special tokens, and is to stay text."""
+    texts: list[str] = dataclasses.field(init=False)
+    """Tokenised apart and joined."""
 
-    @functools.cached_property
-    def texts(self) -> list[str]:
-        """Tokenised apart and joined."""
-        if isinstance(self.wording, Segments):
-            return [text for text, _ in self.wording.parts]
-        return [self.wording.prompt, self.wording.text] if isinstance(self.wording, Plain) else [self.wording.text]
+    def __post_init__(self) -> None:
+        if isinstance(wording := self.wording, Segments):
+            self.texts = [text for text, _ in wording.parts]
+        else:
+            self.texts = [wording.prompt, wording.text] if isinstance(wording, Plain) else [wording.text]
 
 
 _Batch = list[tuple[int, Reading, list[_View]]]
@@ -58,6 +59,7 @@ class RowMaker:
         defaults = {name: Data.model_fields[name].get_default(call_default_factory=True) for name in _SETTINGS}
         self.settings: dict[str, Any] = {name: getattr(data, name) for name in _SETTINGS} if data else defaults
         """Those of the recipe on which a row's tokens depend."""
+        self._edges = tokenizer.pretrained.bos_token or "", tokenizer.pretrained.eos_token or ""
 
     @functools.cached_property
     def _template(self) -> chat.ChatTemplate:
@@ -119,11 +121,11 @@ class RowMaker:
             return [_View(Segments([(preface, False), *said.parts])) for preface in prefaces]
         texts = [context, said.prompt, said.text]
         if self.settings["special_tokens"] != "text":  # A row may bring the tokens that it would be given.
-            first, pretrained = 2 if said.is_document else 1, self.tokenizer.pretrained
-            texts[first] = texts[first].removeprefix(pretrained.bos_token or "")
-            texts[2] = texts[2].removesuffix(pretrained.eos_token or "")
+            first, (start, end) = 2 if said.is_document else 1, self._edges
+            texts[first] = texts[first].removeprefix(start)
+            texts[2] = texts[2].removesuffix(end)
         is_literal = self._stays_text(texts, reading)
-        return [_View(dataclasses.replace(said, prompt=preface + said.prompt), is_literal) for preface in prefaces]
+        return [_View(Plain(preface + said.prompt, said.text, said.is_document), is_literal) for preface in prefaces]
 
     def _stays_text(self, texts: Iterable[str], reading: Reading) -> bool:
         mode = self.settings["special_tokens"]
@@ -136,6 +138,7 @@ class RowMaker:
         if not said.turns:
             return _View(Segments([]))
         turns, arguments = with_context(said.turns, context) if context else said.turns, said.arguments
+        reading.contents |= {turn.content.strip() for turn in turns}
         if self.num_labels:
             turns = [dataclasses.replace(turn, weight=0.0) for turn in turns]
         own = [[turn.reasoning, *turn.message.values()] for turn in turns]
@@ -171,9 +174,10 @@ class RowMaker:
 
         parts = [encode(text) if text else ([], None) for text in view.texts]
         ids, wording = [part[0] for part in parts], view.wording
-        unknown = self.tokenizer.unknown_token
-        if unknown and sum(part.count(unknown[0]) for part in ids) > sum(text.count(unknown[1]) for text in view.texts):
-            reading.notes.add((Notice.UNKNOWN, quoted(unknown[1])))
+        number, unknown = self.tokenizer.unknown_token
+        found = sum(part.count(number) for part in ids) if unknown else 0
+        if found and found > sum(text.count(unknown) for text in view.texts):
+            reading.notes.add((Notice.UNKNOWN, quoted(unknown)))
         if isinstance(wording, Rendered):
             return self._weighed(np.array(ids[0], np.int32), parts[0][1], wording, reading)
         if isinstance(wording, Segments):

@@ -7,7 +7,7 @@ import numpy as np
 
 from nemo_distill.data import rows
 from nemo_distill.data.notes import Notice
-from nemo_distill.data.records import TARGET_MASKS, Reading, from_json, is_empty
+from nemo_distill.data.records import TARGET_MASK, Reading, from_json
 from nemo_distill.data.rows import NO_TARGET, Array
 
 _LEAST_SHIFTED = 4  # targets, below which labels may equal the next tokens by chance
@@ -28,10 +28,10 @@ class Labelled:
 
 def _per_token(reading: Reading, name: str, count: int) -> Array | None:
     """A column of one number a token, none of them negative. Anything else stays unused."""
-    if is_empty(given := from_json(reading.peek(name))):
+    if not reading.first(name):
         return None
     try:
-        values = rows.numbers(given, name)
+        values = rows.numbers(from_json(reading.peek(name)), name)
     except ValueError:
         return None
     if len(values) != count or not ((values >= 0) & (values < 1e30)).all():
@@ -43,11 +43,11 @@ def _per_token(reading: Reading, name: str, count: int) -> Array | None:
 def _mask(reading: Reading, count: int) -> Array:
     """The product of the masks that mark targets."""
     mask = np.ones(count)
-    for name in (name for name in TARGET_MASKS if reading.first(name)):
+    for name in (name for name in reading.record if TARGET_MASK.fullmatch(name) and reading.first(name)):
         if (values := _per_token(reading, name, count)) is not None:
             # In NeMo's packed files a mask marks the positions that predict, not the tokens that are predicted.
             mask *= np.roll(values, 1) if name == "loss_mask" and reading.first("seq_start_id") else values
-        elif reading.peek("labels") is None:
+        elif reading.peek("labels") is None and not name.startswith("mask"):
             raise ValueError(
                 f"{reading.column(name)} must be a 0 or 1 for each of the {count} `input_ids`; line them up, or give "
                 "`labels`"
@@ -67,7 +67,10 @@ def _documents(reading: Reading, count: int, attention: Array | None) -> Array:
     """For each token, the number of the row that it belonged to before rows were packed."""
     is_first = np.zeros(count + 1, bool)
     if (positions := _per_token(reading, "position_ids", count)) is not None:
-        is_first[1:count] |= positions[1:] <= positions[:-1]
+        steps = np.diff(positions)
+        is_first[1 : count - 1] |= (steps[:-1] <= 0) & (steps[1:] == 1)  # Padding does not count up.
+        if (steps > 1).any():
+            reading.used.remove("position_ids")
     if (lengths := _whole_numbers(reading.peek("seq_lengths"))) and sum(lengths) <= count:
         is_first[np.cumsum(lengths)] = True
         reading.take("seq_lengths")
@@ -90,6 +93,8 @@ def given_ids(reading: Reading, vocab_size: int, is_classified: bool) -> list[La
             raise ValueError(f"`labels` has {len(labels)} ids and `input_ids` {count}; they must line up")
         if _seem_shifted(tokens, labels):
             reading.notes.add((Notice.SHIFTED, ""))
+    if reading.record.keys() <= {"input_ids", "labels", "columns"}:
+        return [Labelled(tokens, labels, has_prompt=has_labels)]
     for name, says_nothing in (("length", count), ("token_type_ids", [0] * count)):
         if name in reading.record and from_json(reading.peek(name)) == says_nothing:
             reading.take(name)
@@ -100,14 +105,16 @@ def given_ids(reading: Reading, vocab_size: int, is_classified: bool) -> list[La
         kept |= padding  # No target can see it.
     mask = np.ones(count) if is_classified else _mask(reading, count)
     labels = np.where(mask > 0, labels, NO_TARGET)
-    is_one = is_classified or reading.first("logprobs_indices", "context")
-    documents = np.zeros(count) if is_one else _documents(reading, count, attention)
+    documents = _documents(reading, count, attention)
+    if (is_classified or reading.first("logprobs_indices", "context")) and len(set(documents[kept])) > 1:
+        reading.used -= {"position_ids", "seq_lengths", "seq_start_id"}  # What the row brings is for the whole of it.
+        documents[:] = 0
     places = np.flatnonzero(kept)
     return [
         Labelled(
             tokens[part],
             labels[part],
-            None if np.isin(mask[part], (0, 1)).all() else mask[part],
+            None if (mask[part] == (mask[part] > 0)).all() else mask[part],
             has_labels or not mask[part][1:].all(),
             None if len(part) == count else part,
         )

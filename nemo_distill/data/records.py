@@ -3,7 +3,9 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import json
+import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -13,14 +15,13 @@ from nemo_distill.recipe.data import ROW_FIELDS
 
 Record = dict[str, Any]
 
-TARGET_MASKS = (
-    *("loss_mask", "loss_masks", "completion_mask", "assistant_mask", "assistant_masks", "assistant_tokens_mask"),
-    *("response_mask", "answer_mask", "output_mask", "action_mask", "target_mask", "label_mask", "labels_mask"),
-    "train_mask",
-)
+_BY_CHANCE = 8  # characters that a text may hold without repeating a column
+_TARGETS = "loss|completion|assistant|response|answer|output|action|target|label|train|trainable|generation|supervised"
+TARGET_MASK = re.compile(rf"(?:(?:is_)?(?:{_TARGETS})s?_(?:tokens?_)?)?masks?")
 # What other trainers call the row fields, and what they keep beside them.
 _OTHER_NAMES = {"query", "response", "conversation", "chosen_messages", "rejected_messages", "system_prompt"}
-_OTHER_NAMES |= {"functions", "mask", "seq_start_id", "answer_start_idx", "length", "token_type_ids", *TARGET_MASKS}
+_OTHER_NAMES |= {"functions", "seq_start_id", "answer_start_idx", "length", "token_type_ids"}
+_READ = ROW_FIELDS | _OTHER_NAMES
 # Ways to say the same thing. Naming a column for one of them in `fields` chooses it over the others.
 _ALTERNATIVES = (
     (
@@ -37,7 +38,8 @@ _ALTERNATIVES = (
 )
 
 
-def column_name(written: object) -> str:
+@functools.lru_cache(maxsize=1024)
+def column_name(written: str) -> str:
     """Columns match whatever their case and the space around them; `Loss scale` is `loss_scale`."""
     return "_".join(str(written).lower().replace("-", " ").split())
 
@@ -90,7 +92,7 @@ def _unmapped(fields: dict[str, str]) -> frozenset[str]:
     chosen = {field for field, column in fields.items() if column}
     decided = [ways for ways in _ALTERNATIVES if any(way & chosen for way in ways)]
     rivals = {name for ways in decided for way in ways if not way & chosen for name in way}
-    return (ROW_FIELDS | _OTHER_NAMES) - rivals - set(fields) - set(map(column_name, fields.values()))
+    return _READ - rivals - set(fields) - set(map(column_name, fields.values()))
 
 
 def named(
@@ -117,6 +119,7 @@ def named(
                 raise BadInput(f"{origin}:{line}: `fields` names the column {column!r}; this row has {listing(given)}")
             record[field] = columns[column]
         others = {name: value for name, value in columns.items() if name not in accounted}
+        record |= {name: others.pop(name) for name in list(others) if TARGET_MASK.fullmatch(name)}
         yield line, record | {"columns": Columns(list(given), others, mapped, ignored, notes_of(given))}
 
 
@@ -128,6 +131,8 @@ class Reading:
         self.columns: Columns = record["columns"]
         self.notes: set[Note] = set(self.columns.notes)
         self.used = {"columns"}
+        self.contents: set[str] = set()
+        """Those of its turns."""
 
     def peek(self, name: str) -> Any:
         return self.record.get(name)
@@ -141,10 +146,11 @@ class Reading:
         return next((name for name in names if name in self.record and not is_empty(self.record[name])), None)
 
     def text(self, name: str) -> str:
-        value = self.take(name)
-        if isinstance(value, bool) or not isinstance(value, str | int | float | None):
+        if (value := self.take(name)) is None:
+            return ""
+        if isinstance(value, bool) or not isinstance(value, str | int | float):
             raise ValueError(f"`{name}` must be text, not {str(value)[:60]}")
-        return "" if value is None or value != value else encodable(str(value))
+        return "" if value != value else encodable(str(value))
 
     def column(self, field: str) -> str:
         """The name of a field's column, for a message."""
@@ -156,12 +162,15 @@ class Reading:
 
     def note_unused(self, texts: list[str]) -> None:
         """A row field that only repeats some of the row's `texts`, or a field that was taken, has lost nothing."""
+        if not self.columns.others and self.used.issuperset(self.record):
+            return
         unused = {name: value for name, value in self.record.items() if name not in self.used}
         for name, value in (*unused.items(), *self.columns.others.items()):
-            if not is_empty(value) and not (name in ROW_FIELDS | _OTHER_NAMES and self._repeats(value, texts)):
+            if not is_empty(value) and not (name in _READ and self._repeats(value, texts)):
                 self.notes.add((Notice.COLUMNS, self.column(name) if name in unused else quoted(name or "(unnamed)")))
 
     def _repeats(self, value: Any, texts: list[str]) -> bool:
         if isinstance(value, str):
-            return len(value.strip()) > 8 and any(value.strip() in text for text in texts)
+            part = value.strip()
+            return part in self.contents or (len(part) > _BY_CHANCE and any(part in text for text in texts))
         return isinstance(value, list) and any(value == self.record.get(name) for name in self.used)

@@ -12,19 +12,21 @@ from nemo_distill.data.turns import THINK, THOUGHT, Turn
 Piece = tuple[str, str]
 """What it is, and its text."""
 
-REASONING, CALLS = "reasoning", "tool calls"
+REASONING = "reasoning"
 _CONTENT = {"system": "the system text", "developer": "the system text", "user": "questions", "assistant": "answers"}
 _SPACE = re.compile(r"\s+")
 _SWITCHES = re.compile(r"/(?:no_?)?think\b")  # Templates act on these, and then leave them out.
 
 
-def leaves(value: Any, keys: bool = True) -> Iterator[str]:
+def leaves(value: Any) -> Iterator[str]:
     """The texts and numbers in a nested value."""
     pending = [value]
     while pending:
         item = pending.pop()
-        if isinstance(item, dict):
-            pending += [*item.values(), *(item if keys else ())]
+        if isinstance(item, str):
+            yield item
+        elif isinstance(item, dict):
+            pending += [*item.values(), *item]
         elif isinstance(item, list):
             pending += item
         elif item is not None and not isinstance(item, bool):  # Templates spell these in several ways.
@@ -40,7 +42,7 @@ def _pieces(turn: Turn) -> list[Piece]:
     parts = content.split(THINK) if turn.role == "assistant" else _SWITCHES.split(content)
     pieces = [(_CONTENT.get(turn.role, "tool results"), part) for part in parts] + pieces
     for function in (call["function"] for call in turn.calls):
-        pieces.append((CALLS, str(function["name"])))
+        pieces.append(("tool calls", str(function["name"])))
         pieces += [("arguments of tool calls", leaf) for leaf in leaves(from_json(function["arguments"]))]
     return pieces
 
@@ -89,11 +91,12 @@ def lost_from_prompts(turns: list[Turn], text: str, spans: dict[int, Span], tool
 
 
 def _described(tools: Any) -> Iterator[str]:
-    """What any way of listing tools must write: their names, what they do, and their parameters' names."""
+    """What any way of listing tools must write: the names and descriptions of them and of their parameters."""
     for tool in tools if isinstance(tools, list) else ():
         function = (tool.get("function") or tool) if isinstance(tool, dict) else None
         if isinstance(function, dict):
             schema = function.get("parameters") or function.get("input_schema")
             parameters = schema.get("properties") if isinstance(schema, dict) else None
-            names = list(parameters) if isinstance(parameters, dict) else []
-            yield from leaves([function.get("name"), function.get("description"), names])
+            parameters = parameters if isinstance(parameters, dict) else {}
+            meanings = [one.get("description") for one in parameters.values() if isinstance(one, dict)]
+            yield from leaves([function.get("name"), function.get("description"), *parameters, *meanings])

@@ -109,10 +109,10 @@ class Tokenizer:
         return [bos] if self.pretrained("a").input_ids[:1] == [bos] else []
 
     @functools.cached_property
-    def unknown_token(self) -> tuple[int, str] | None:
-        """The id and text of the token that stands for what the vocabulary lacks."""
+    def unknown_token(self) -> tuple[int, str]:
+        """The id and text of the token that stands for what the vocabulary lacks. The text is empty without one."""
         number = self.pretrained.unk_token_id
-        return None if number is None else (number, str(self.pretrained.unk_token))
+        return (-1, "") if number is None else (number, str(self.pretrained.unk_token))
 
     @functools.cached_property
     def special_texts(self) -> list[str]:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import re
 from typing import Any
 
 from nemo_distill.data.notes import Notice, notes_of
@@ -23,6 +24,7 @@ _CONTENT_KEYS = ("value", "content", "text", "parts")
 _WEIGHT_KEYS = ("weight", "loss", "loss_scale", "loss_weight", "train", "training")
 _DETAIL_KEYS = ("train_detail", "training_detail")
 _ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
+_PART = re.compile("text|image|audio|video|document")
 _LINKS = ("id", "tool_call_id", "tool_use_id", "index", "type")  # They tie parts together, and say nothing.
 
 
@@ -143,7 +145,8 @@ def _add_part(turn: Turn, part: Any, results: list[Turn], reading: Reading) -> N
 
 def _are_parts(content: Any) -> bool:
     return isinstance(content, list) and all(
-        isinstance(part, str) or (isinstance(part, dict) and ("text" in part or "type" in part)) for part in content
+        isinstance(part, str) or (isinstance(part, dict) and ("text" in part or _PART.search(str(part.get("type")))))
+        for part in content
     )
 
 
@@ -179,7 +182,8 @@ def _turns(given: Message, reading: Reading) -> list[Turn]:
     keys = {key: value for key, value in given.items() if value is not None}
     keys = {key: value for key, value in keys.items() if column_name(key) not in ignored} if ignored else keys
     role = role_name(keys.pop("from", keys.get("role")))
-    under = next((key for key in _CONTENT_KEYS if key in keys), None)
+    held = [key for key in _CONTENT_KEYS if key in keys]
+    under = next((key for key in held if isinstance(keys[key], str | list)), held[0] if held else None)
     content = keys.pop(under) if under else ""
     if not is_empty(keys.get("content")) and keys["content"] != content:
         reading.note_key("content")
@@ -236,7 +240,7 @@ def as_turns(given: Any, reading: Reading) -> list[Turn]:
         made = _turns(one, reading)
         # ms-swift writes each call as a turn, after the text that goes with it.
         continues = turns and turns[-1].role == "assistant" and role_name(one.get("role")) == "tool_call"
-        if continues and made[0] == Turn(made[0].message | {"content": ""}, weight=turns[-1].weight):
+        if continues and made[0].calls and made[0] == Turn(made[0].message | {"content": ""}, weight=turns[-1].weight):
             turns[-1].message["tool_calls"] = turns[-1].calls + made[0].calls
         else:
             turns += made

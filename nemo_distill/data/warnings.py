@@ -69,11 +69,12 @@ def about_files(train: list[Source], data: Data) -> list[str]:
         remedy = "validate on other files, or remove data.validation to have rows held out"
         say(source, both, len(places), "in data.validation too, so validation scores rows that were trained on", remedy)
     for source, files in _files(train, "train") + _files(validation, "validation"):
-        total = len(files.read) + len(files.other_splits) + len(files.unreadable)
+        total = len(files.read) + len(files.other_splits) + len(files.unreadable) + len(files.metadata)
         unread = [file for file in files.other_splits if train and str(file.resolve()) not in read]
         say(source, unread, total, "left out as another split", "set the source's `split`, or list them as sources")
         remedy = f"convert what is data to one of {listing(EXTENSIONS, 9)}, or name the data files by a glob"
         say(source, files.unreadable, total, "not read, by extension", remedy)
+        say(source, files.metadata, total, "left out as metadata", "if that is data, list it as a source")
         named = [file for file in files.held_out if str(file.resolve()) not in held_out]
-        say(source, named, total, "trained on, though named as held out", "name the training files by a glob")
+        say(source, named, total, "trained on, though named as held out", "name the training files alone, by a glob")
     return sentences

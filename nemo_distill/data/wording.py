@@ -109,6 +109,8 @@ def _text_or_turns(reading: Reading, name: str) -> str | list[Any]:
     given = reading.peek(name)
     if name == "chosen" and isinstance(given, str) and re.match(r'\s*\[?\s*{\s*"(role|from|content|value)"', given):
         given = from_json(given)
+    if isinstance(given, bool) and name in ("chosen", "response", "query"):
+        return ""
     if not isinstance(given, list | dict):
         return reading.text(name)
     reading.take(name)

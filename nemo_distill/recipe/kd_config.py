@@ -36,7 +36,7 @@ def _settings(path: Path) -> tuple[dict[str, Any], _Refuse]:
     for name in _NESTING:
         if isinstance(document.get(name), dict):
             for other in (key for key, value in document.items() if key != name and value is not None):
-                nest = ".".join(_NESTING[_NESTING.index(name) - len(place) :])
+                nest = ".".join((*place, *_NESTING[_NESTING.index(name) :]))
                 raise refuse(other, f"would not be used; move the keys under {nest} to the top of a file of their own")
             document, place = document[name], (*place, name)
     for key, value in document.items():

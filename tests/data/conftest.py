@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from nemo_distill.data.tokenizer import Tokenizer
 from nemo_distill.hub import local_folder
 from tests.data.samples import byte_tokenizer, jsonl, prepared
+from tests.data.templates import TEMPLATES
 
 
 @pytest.fixture(autouse=True)
@@ -38,3 +40,9 @@ def corpus_of(plain, tmp_path):
         return prepared(plain, train, validation=validation, **settings)
 
     return prepare
+
+
+@pytest.fixture(scope="session")
+def under(tmp_path_factory):
+    """The byte tokenizer with one of `TEMPLATES`."""
+    return functools.cache(lambda name: byte_tokenizer(tmp_path_factory.mktemp("chat"), TEMPLATES.get(name)))

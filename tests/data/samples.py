@@ -1,6 +1,7 @@
 """A tokenizer with one token a byte, so that lengths can be counted by eye, and ways to look at prepared data."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -74,3 +75,19 @@ def prepared(tokenizer: Tokenizer, train, report=lambda name, tokens: None, **se
 
 def segments(split, **how):
     return [segment for sequence in split.between(0, len(split), **how) for segment in sequence.segments]
+
+
+def say(role, content, **keys):
+    return {"role": role, "content": content} | keys
+
+
+def calling(name, arguments):
+    return say("assistant", "", tool_calls=[{"type": "function", "function": {"name": name, "arguments": arguments}}])
+
+
+def targets(tokenizer: Tokenizer, row) -> list[str]:
+    return re.findall("«(.*?)»", marked(tokenizer, row), re.DOTALL)
+
+
+def noted(row) -> list[str]:
+    return sorted(f"{notice.name} {name}".strip() for notice, name in row.notes)

@@ -69,3 +69,38 @@ def test_it_stands_in_place_of_the_terms_but_not_of_the_average(loss_of):
         loss_of("", "loss.lm.weight=1")
     with pytest.raises(BadInput, match=r"cannot read .*absent\.yaml"):
         loss_of("", "loss.kd_config=absent.yaml")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["model:\n  kd_config:\n    logit_kl_temperature: 3", "kd_config: {logit_kl_temperature: 3, criterion: null}"],
+)
+def test_the_settings_may_be_nested(loss_of, text):
+    assert loss_of(text) == upstream({"temperature": 3})
+
+
+def test_alpha_divides_the_weight_between_the_terms(loss_of):
+    logits = {"weight": 0.7, "scale_by_temperature": False, "top_k": 4}
+    assert loss_of("kd_loss_alpha: 0.7\nlogit_kl_topk: 4") == Loss(logits=logits, lm={"weight": 0.3})
+    assert loss_of("kd_loss_alpha: 1\nintermediate_layer_pairs: [[decoder, decoder]]") == upstream(
+        hidden=[{"student": "decoder", "teacher": "decoder"}]
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("kd_loss_alpha: 1.5", ":1: kd_loss_alpha: must be a number from 0 to 1"),
+        ("kd_loss_alpha: 0.5\nkd_loss_scale: 2", ":2: kd_loss_scale: .*cannot stand beside kd_loss_alpha"),
+        (
+            "kd_loss_alpha: 0.5\nintermediate_layer_pairs: [[decoder, decoder]]",
+            "set loss.lm.weight, loss.logits.weight",
+        ),
+        ("logit_kl_topk: 4\nlogit_kl_top_p: 0.9", ":2: logit_kl_top_p: is not supported"),
+        ("model:\n  seq_length: 8\n  kd_config: {}", ":2: model.seq_length: .*move the keys under model.kd_config to"),
+        ("model:\n  kd_config:\n    kd_los_scale: 1", ":3: model.kd_config.kd_los_scale: unknown key"),
+    ],
+)
+def test_what_a_newer_or_nested_file_cannot_mean(loss_of, text, message):
+    with pytest.raises(BadInput, match=message):
+        loss_of(text)
