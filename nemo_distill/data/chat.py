@@ -80,9 +80,11 @@ class ChatTemplate:
 
     @functools.cached_property
     def variables(self) -> set[str]:
-        """Every word of the template, among them the arguments that it reads."""
+        """The words of the template that are no attributes or keys, among them the arguments that it reads."""
         source = self.tokenizer.pretrained.chat_template
-        return set(re.findall(r"\w+", " ".join(source.values()) if isinstance(source, dict) else source))
+        return set(
+            re.findall(r"""(?<![\w.'"])\w+""", " ".join(source.values()) if isinstance(source, dict) else source)
+        )
 
     @functools.cached_property
     def _call_style(self) -> tuple[str, str | None]:

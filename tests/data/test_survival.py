@@ -40,6 +40,7 @@ AGENT = [
         ("faithful", {"messages": [say("user", "q", name="Ann"), say("assistant", "a", refusal=None)]}, []),
         ("bare", {"prompt": AGENT[:3], "completion": "a"}, ["DROPPED arguments of tool calls", "DROPPED tool calls"]),
         ("bare", {"messages": AGENT[-2:], "chat_template_kwargs": {"mood": "ok", "x": None}}, ["ARGUMENTS `mood`"]),
+        ("bare", {"messages": AGENT[-2:], "chat_template_kwargs": {"role": "cook"}}, ["ARGUMENTS `role`"]),
         ("clipping", {"prompt": "short", "completion": "an answer of some length"}, ["DROPPED answers"]),
         ("clipping", {"prompt": "a question of some length", "completion": "short"}, ["DROPPED questions"]),
         ("careless", {"messages": AGENT}, ["DROPPED arguments of tool calls", "DROPPED tool results"]),
