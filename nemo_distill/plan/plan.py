@@ -136,7 +136,7 @@ def _short_steps(folder: RunFolder, corpus: Corpus | None) -> list[tuple[int, in
 
 
 def row_maker(recipe: Recipe, cast: Cast) -> RowMaker:
-    return RowMaker(cast.tokenizer, recipe.task, cast.student.shape.num_labels)
+    return RowMaker(cast.tokenizer, recipe.task, cast.student.shape.num_labels, recipe.data)
 
 
 def make_plan(
