@@ -84,14 +84,17 @@ class TeacherCache:
             remedy = "Give another teacher.cache.path and run `nemo-distill cache`, or undo the change."
             raise BadInput("\n".join([f"the cache in {self.path} is stale (cache -> recipe):", *changes, remedy]))
 
-    def start(self, teacher: dict[str, Any]) -> None:
-        """Begin a new cache, or make ready to continue this one: what is damaged will be made again."""
+    def start(self, facts: dict[str, Any]) -> None:
+        """Begin a new cache, or make ready to continue this one: what is damaged will be made again.
+
+        `facts` are what `cache.json` holds beside the settings.
+        """
         if self.recorded() is None:
             if self._files:
                 raise BadInput(
                     f"{self.path} holds a cache's shards but no cache.json; restore it, or give another folder"
                 )
-            write_json(self.path / "cache.json", {"format": FORMAT, "settings": self.settings, "teacher": teacher})
+            write_json(self.path / "cache.json", {"format": FORMAT, "settings": self.settings} | facts)
         self.require_current()
         for file in [*self.damaged(), *(file for file in self.path.glob(".*") if _DRAFT.fullmatch(file.name))]:
             file.unlink(missing_ok=True)

@@ -240,14 +240,15 @@ class RowMaker:
         if self.num_labels:
             if teachers:
                 raise ValueError(f"`context` does not apply to task {self.task}; remove it")
+            if reading.peek("logprobs_indices") is not None:
+                raise ValueError(f"`logprobs_indices` does not apply to task {self.task}; remove it")
             row.columns["label"] = rows.class_target(from_json(reading.take("label")), self.task, self.num_labels)
         elif not np.array_equal(labels[1:], tokens[1:]):
             row.columns["labels"] = labels
         if not row.target_count:
             reading.used |= {"loss_scale", "logprobs_indices", "logprobs_vals"}
             return row
-        if not self.num_labels:
-            row.ends = self.endings.of(labels)
+        row.ends = list({int(tokens[-1])} & self.endings.added) if self.num_labels else self.endings.of(labels)
         if (scale := _scale(reading, own)) is not None:
             row.columns["loss_scale"] = scale
         if teachers:

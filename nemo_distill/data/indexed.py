@@ -15,7 +15,7 @@ from nemo_distill.data.rows import COLUMNS, Array, Kind, token_ids
 from nemo_distill.data.sources import stamp_of
 from nemo_distill.data.store import ROW, map_array
 from nemo_distill.errors import BadInput
-from nemo_distill.storage import digest, digest_files, home, write_file
+from nemo_distill.storage import digest, digest_files, home, remembered, write_file
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type of the ids, sequences, document boundaries
 _ID_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -91,7 +91,7 @@ def _note(rows: IndexedRows, vocab_size: int) -> Path:
 
 
 def is_verified(rows: IndexedRows, vocab_size: int) -> bool:
-    return _note(rows, vocab_size).exists()
+    return bool(remembered(_note(rows, vocab_size)))
 
 
 def verified(prefix: Path, vocab_size: int) -> IndexedRows:

@@ -17,13 +17,13 @@ from nemo_distill.data.forms import RowMaker
 from nemo_distill.data.notes import Finding, Notice, Tally, findings
 from nemo_distill.data.records import named
 from nemo_distill.data.rows import COLUMNS, Array, Row
-from nemo_distill.data.sources import Part, parts_of
+from nemo_distill.data.sources import Part, megatron_prefixes, parts_of
 from nemo_distill.data.text_files import Records
 from nemo_distill.data.wording import require_forms
 from nemo_distill.errors import BadInput
 from nemo_distill.recipe.data import Source
-from nemo_distill.shared import built_once
-from nemo_distill.storage import digest, home, read_versioned, write_file, write_json
+from nemo_distill.shared import built_once, is_whole
+from nemo_distill.storage import digest, home, read_versioned, remembered, write_file, write_json
 
 FORMAT = 1
 # Raised when the same files are read otherwise. Stores are then made again; what rests on their content stays valid.
@@ -164,9 +164,18 @@ def _build(folder: Path, parts: list[Part], source: Source, maker: RowMaker, rep
     write(folder, ((part.name, part.read()) for part in parts), source, maker, report)
 
 
+def _first_settings(source: Source, maker: RowMaker) -> tuple[object, ...]:
+    return source.fields, source.documents, maker.tokenizer.fingerprint, maker.task, maker.num_labels
+
+
 def _key(names: list[str], source: Source, maker: RowMaker) -> str:
-    settings = (source.fields, source.documents, maker.tokenizer.fingerprint, maker.task, maker.num_labels)
-    return digest(FORMAT, READER, names, settings, source.ignore, source.quotes, maker.settings)
+    return digest(FORMAT, READER, names, _first_settings(source, maker), source.ignore, source.quotes, maker.settings)
+
+
+def of_first_reader(source: Source, maker: RowMaker) -> Path:
+    """Where the first release stored a training source."""
+    names = [] if megatron_prefixes(source, "train") else [part.fingerprint() for part in parts_of(source, "train")]
+    return home() / "data" / digest(FORMAT, names, _first_settings(source, maker))
 
 
 def _note(parts: list[Part], source: Source, maker: RowMaker) -> Path:
@@ -176,8 +185,7 @@ def _note(parts: list[Part], source: Source, maker: RowMaker) -> Path:
 
 def known(parts: list[Part], source: Source, maker: RowMaker) -> Store | None:
     """The store that an earlier run made of a source's parts, unless they were touched since."""
-    note = _note(parts, source, maker)
-    if note.exists() and (folder := home() / "data" / note.read_text()).exists():
+    if (name := remembered(_note(parts, source, maker))) and is_whole(folder := home() / "data" / name):
         return Store(folder, [part.name for part in parts])
     return None
 

@@ -1,5 +1,6 @@
 """A Hugging Face `config.json`: reading one, and the one under which a student is exported."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -132,6 +133,12 @@ def hf_config(shape: Architecture, task: str = "language_model") -> dict[str, An
     if shape.scale_factor and shape.seq_length <= shape.old_context_len:  # Else transformers warns.
         config["max_position_embeddings"] = max(int(shape.old_context_len * shape.scale_factor), shape.seq_length)
     return config | ({"problem_type": _PROBLEM_TYPES.get(task, task)} if shape.num_labels else {})
+
+
+def is_exportable(shape: Architecture) -> bool:
+    with contextlib.suppress(BadInput):
+        return bool(_exact_config(shape))
+    return False
 
 
 def export_warnings(shape: Architecture, task: str = "language_model") -> list[str]:

@@ -18,6 +18,7 @@ from nemo_distill.plan.memory import memory_by_part
 from nemo_distill.plan.placement import place, precision_for
 from nemo_distill.plan.schedule import learning_rate
 from nemo_distill.plan.targets import targets_from, teacher_cache
+from nemo_distill.plan.template_date import with_template_date
 from nemo_distill.recipe import Recipe
 from nemo_distill.runs.continuation import has_progress
 from nemo_distill.runs.folder import RunFolder
@@ -42,6 +43,7 @@ class Plan:
         """What `check` and `run` print of a plan that they accept."""
         exports = self.demands.trains and self.recipe.export.hf
         return [
+            *self.survey.warnings,
             *(export_warnings(self.cast.student.shape, self.recipe.task) if exports else ()),
             *self._stretched_schedule(),
         ]
@@ -148,6 +150,7 @@ def make_plan(
 ) -> Plan:
     """What is quick to check comes first. `elsewhere`: the work will be done on another machine."""
     cast = find_cast(recipe, launcher, needs_teacher=command == "cache")
+    recipe = with_template_date(recipe, row_maker(recipe, cast))
     demands = _demands(recipe, cast, command)
     layout = place(demands, launcher.task, elsewhere)
     survey = look_at_data(row_maker(recipe, cast))

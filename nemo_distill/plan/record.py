@@ -30,6 +30,7 @@ def record_of(plan: Plan, read_weights: bool = True) -> Record:
     folder, cast = RunFolder.of(plan.recipe), plan.cast
     inputs = _inputs(plan, folder, read_weights)
     record = Record(cast.student.shape, cast.teacher.shape if cast.teacher else None, plan.steps or 0, inputs)
+    record.end_tokens = plan.survey.corpus.end_tokens if plan.survey.corpus else None
     if not has_progress(folder):
         return record
     stored = folder.record()
@@ -39,5 +40,6 @@ def record_of(plan: Plan, read_weights: bool = True) -> Record:
         teacher=record.teacher,
         steps=record.steps,
         inputs=stored.inputs | inputs,
+        end_tokens=record.end_tokens,
         short_steps=plan.short_steps,
     )

@@ -13,6 +13,8 @@ FREE = (
     *("train.micro_batch_size", "train.accelerator", "train.recompute", "train.layers", "train.time_limit"),
     *("train.eval_every", "train.save_every", "train.keep_checkpoints"),
 )
+# These only steer how files are read, so the tokens that they give are compared.
+_OF_READING = re.compile(r"data\.(template_date|special_tokens|\w+\.\d+\.(ignore|quotes|split))")
 _INPUT = re.compile(r"(teacher|student)\.weights|teacher\.cache\.path|tokenizer|data\.(chat_template|\w+\.\d+\.path)")
 
 
@@ -53,7 +55,8 @@ def fixed_settings(before: Recipe, after: Recipe) -> dict[str, list[Any]]:
     return {
         key: [old, new]
         for key, (old, new) in changed_settings(before, after).items()
-        if not (is_among(key, FREE) or (key in ("train.steps", "train.epochs") and old and new and new > old))
+        if not (is_among(key, FREE) or _OF_READING.fullmatch(key))
+        and not (key in ("train.steps", "train.epochs") and old and new and new > old)
     }
 
 

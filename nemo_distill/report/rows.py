@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,11 +14,11 @@ from nemo_distill.data.corpus import Corpus, Split
 from nemo_distill.data.rows import NO_TARGET, Array, Kind
 from nemo_distill.data.sequences import PackedRows
 from nemo_distill.data.tokenizer import Tokenizer
+from nemo_distill.errors import printable
 
 _OPEN, _CLOSE = "[[", "]]"
 _TARGET_STYLE = "green"
 _CHARACTER_TOKENS = 3  # that may follow the first byte of a character
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def show_data(corpus: Corpus, tokenizer: Tokenizer, show: int, as_json: bool) -> None:
@@ -31,7 +30,7 @@ def show_data(corpus: Corpus, tokenizer: Tokenizer, show: int, as_json: bool) ->
     else:
         console.print(_counts(splits), *[""] * bool(corpus.warnings))
     for warning in corpus.warnings:
-        _print(console, Text(_printable(f"Warning: {warning}"), "yellow"))
+        _print(console, Text(printable(f"warning: {warning}"), "yellow"))
     if as_json:
         return
     if show > 0:
@@ -82,7 +81,7 @@ def _row(source: PackedRows, row: int, length: int, tokenizer: Tokenizer) -> Ite
         facts.append("no label" if np.isnan(segment.class_target[0]) else f"label {segment.class_target.tolist()}")
     if segment.channel:
         facts.append(f"channel {segment.channel}")
-    yield Text(_printable(f"\n{rows.origin(row)}: {', '.join(facts)}"), "bold")
+    yield Text(printable(f"\n{rows.origin(row)}: {', '.join(facts)}"), "bold")
     yield _marked(segment.tokens, targets, tokenizer)
     if len(tokens := rows.column("teacher_tokens", row)):
         yield Text("As the teacher sees it:", "bold")
@@ -99,11 +98,6 @@ def _marked(tokens: Array, targets: Array, tokenizer: Tokenizer) -> Text:
     text, cuts = Text(), [0, 0, *(np.flatnonzero(np.diff(targets)) + 1).tolist(), len(tokens)]
     for before, start, end in zip(cuts, cuts[1:], cuts[2:], strict=False):
         around = decoded(before, end + _CHARACTER_TOKENS)
-        stretch = _printable(around[len(decoded(before, start)) : len(decoded(before, end))])
+        stretch = printable(around[len(decoded(before, start)) : len(decoded(before, end))])
         text.append(*((f"{_OPEN}{stretch}{_CLOSE}", _TARGET_STYLE) if targets[end - 1] else (stretch,)))
     return text
-
-
-def _printable(text: str) -> str:
-    """Control characters are shown, so that a row cannot steer the terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)

@@ -108,6 +108,7 @@ class Module(llm.GPTModel):
     def configure_model(self, vp_stage: int | None = None) -> None:
         if "module" not in self._modules:
             self.config, self.module = self.blueprint.student, self.blueprint.build(vp_stage)
+            self.vp_stage = vp_stage or 0  # NeMo asks for it, and finds the model's only through its DDP wrapper.
 
     def log(self, *_: Any, **__: Any) -> None:
         """Lightning would wait for the device to read each value that NeMo logs."""

@@ -25,7 +25,8 @@ def fill(plan: Plan, shop: Workshop, until: float) -> None:
 def _fill(plan: Plan, cache: TeacherCache, shop: Workshop, until: float) -> None:
     teacher = plan.cast.teacher
     assert teacher and teacher.weights
-    cache.start({"weights": teacher.weights.location, "architecture": teacher.shape.model_dump(mode="json")})
+    described = {"weights": teacher.weights.location, "architecture": teacher.shape.model_dump(mode="json")}
+    cache.start({"teacher": described, "template_date": plan.recipe.data.template_date})
     if not is_whole(cache.path / "tokenizer", trusts_unsealed=True):
         write_folder(cache.path / "tokenizer", plan.cast.tokenizer.pretrained.save_pretrained, cache.path)
     if any(map(cache.missing, SPLITS)):
@@ -49,7 +50,7 @@ def fill_cache(recipe: Recipe) -> None:
             shop = Workshop(launcher, display)
             plan = shop.plan(recipe, "cache")
             shop.require_room(plan)
-            shop.warn(plan)
+            shop.warn(plan.warnings)
             fill(plan, shop, until)
 
     lead(work, home() / "logs", recipe.parallel.timeout_seconds)

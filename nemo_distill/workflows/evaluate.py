@@ -22,7 +22,9 @@ from nemo_distill.plan.cast import Cast, Member, find_teacher
 from nemo_distill.plan.job import Job, Loaded
 from nemo_distill.plan.layout import Demands
 from nemo_distill.plan.placement import accelerator_for, place
+from nemo_distill.plan.plan import row_maker
 from nemo_distill.plan.targets import teacher_cache
+from nemo_distill.plan.template_date import with_template_date
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.comparison import FREE, changed_settings, is_among
 from nemo_distill.report.tables import print_table
@@ -31,7 +33,7 @@ from nemo_distill.runs.folder import RunFolder
 from nemo_distill.runs.metrics import as_json_text
 from nemo_distill.storage import home
 from nemo_distill.workflows import starting
-from nemo_distill.workflows.export import export_step
+from nemo_distill.workflows.export import end_tokens, export_step
 from nemo_distill.workflows.workshop import Workshop
 
 _ON_THIS_MACHINE = ("parallel.nodes=null", "parallel.devices=null")
@@ -49,15 +51,9 @@ class Prompts:
     count: int
     new_tokens: int
 
-    def tokens(self, tokenizer: Tokenizer, corpus: Corpus) -> list[list[int]]:
-        pretrained = tokenizer.pretrained
-        if self.texts and tokenizer.has_template:
-            return [
-                pretrained.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
-                for text in self.texts
-            ]
+    def tokens(self, maker: RowMaker, corpus: Corpus) -> list[list[int]]:
         if self.texts:
-            return [pretrained(text).input_ids or [tokenizer.end_token] for text in self.texts]
+            return list(map(maker.prompt_ids, self.texts))
         segments = [segment for sequence in corpus.validation.between(0, self.count) for segment in sequence.segments]
         firsts = [(segment, int(np.argmax(segment.labels != NO_TARGET))) for segment in segments[: self.count]]
         return [
@@ -83,8 +79,9 @@ def _student(folder: RunFolder, shop: Workshop) -> Iterator[tuple[int, Path]]:
 def _job(recipe: Recipe, cast: Cast, student: Path, shop: Workshop) -> Job:
     """The live teacher is preferred to its cache, except where it was shown a context."""
     teacher, shape = cast.teacher, cast.student.shape
-    maker = RowMaker(cast.tokenizer, recipe.task, shape.num_labels, recipe.data)
+    maker = row_maker(recipe, cast)
     corpus = prepare_corpus(recipe.data, maker, shop.display.tokenising, validation_only=True)
+    shop.warn(corpus.warnings)
     has_context, cache = corpus.validation.rows_with("teacher_tokens"), None
     source = "teacher" if teacher else "rows" if corpus.validation.rows_with("logprobs_indices") else "labels"
     if teacher and recipe.teacher and recipe.teacher.cache and (has_context or not teacher.weights):
@@ -107,13 +104,13 @@ def _evaluate(folder: RunFolder, recipe: Recipe, prompts: Prompts, shop: Worksho
     if teacher and teacher.weights and teacher.weights.tokenizer:
         theirs = Tokenizer(local_folder(teacher.weights.tokenizer, "teacher.weights"), recipe.trust_remote_code)
         tokenizer.require_agreement(theirs, "teacher")
+    cast = Cast(tokenizer, str(tokenizer.folder), teacher, Member(folder.record().student))
+    recipe = with_template_date(recipe, row_maker(recipe, cast))
     with _student(folder, shop) as (step, student):
-        job = _job(
-            recipe, Cast(tokenizer, str(tokenizer.folder), teacher, Member(folder.record().student)), student, shop
-        )
-        asked = prompts.tokens(tokenizer, job.corpus) if recipe.task == "language_model" else []
+        job = _job(recipe, cast, student, shop)
+        asked = prompts.tokens(row_maker(recipe, cast), job.corpus) if recipe.task == "language_model" else []
         ends = job.student.shape.hf_settings.get("generation", {}).get("eos_token_id") or []
-        ends = {tokenizer.pretrained.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        ends = {tokenizer.pretrained.eos_token_id, *end_tokens(folder), *(ends if isinstance(ends, list) else [ends])}
         figures, written = shop.on_ranks("training.validation:evaluate", job, asked, prompts.new_tokens, ends)
     texts = {owner: tokenizer.pretrained.batch_decode(rows) for owner, rows in ({"prompt": asked} | written).items()}
     samples = [{owner: column[number] for owner, column in texts.items()} for number in range(len(asked))]

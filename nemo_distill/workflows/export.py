@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
+from nemo_distill.data.chat import end_of_turn_tokens
+from nemo_distill.data.tokenizer import Tokenizer
 from nemo_distill.errors import BadInput, listing
 from nemo_distill.hub import split_revision
 from nemo_distill.launch.launcher import Launcher
 from nemo_distill.manifest import replace_files, require_undamaged, seal
-from nemo_distill.models.architecture import Architecture
-from nemo_distill.models.hf_config import hf_config
+from nemo_distill.models.hf_config import is_exportable
 from nemo_distill.plan.cast import find_cast
 from nemo_distill.plan.job import Export
 from nemo_distill.recipe import Recipe
@@ -21,13 +22,17 @@ from nemo_distill.workflows import starting
 from nemo_distill.workflows.workshop import Workshop
 
 
-def wanted_exports(recipe: Recipe, shape: Architecture) -> list[str]:
-    """An adapter names the modules of `transformers`, so a shape which that lacks has none."""
-    try:
-        hf_config(shape, recipe.task)
-    except BadInput:
-        return ["student"]
+def wanted_exports(recipe: Recipe) -> list[str]:
     return ["student", *["hf"] * recipe.export.hf, *["adapter"] * bool(recipe.student.lora)]
+
+
+def end_tokens(folder: RunFolder) -> list[int]:
+    """A run of the first release recorded none. It is given the tokenizer's EOS, and those of its chat template."""
+    if (recorded := folder.record().end_tokens) is not None:
+        return recorded
+    tokenizer = Tokenizer(folder.path / "tokenizer", folder.recipe().trust_remote_code)
+    own = [] if folder.record().student.num_labels else [tokenizer.pretrained.eos_token_id]
+    return [token for token in (*own, *end_of_turn_tokens(tokenizer)) if token is not None]
 
 
 def _with_frozen_weights(export: Export, folder: RunFolder, to: Path, shop: Workshop) -> Export:
@@ -45,7 +50,7 @@ def _with_frozen_weights(export: Export, folder: RunFolder, to: Path, shop: Work
     kept = starting.read_kept(folder.path / "pruning.json") if recipe.student.prune else None
     export = dataclasses.replace(export, frozen=starting.student_start(recipe, cast, kept, shop))
     if weights.is_nemo or export.shape != weights.shape:
-        return dataclasses.replace(export, base=str(to / "adapter" / "base"), writes_base=True)
+        return dataclasses.replace(export, base=str(to / "adapter" / "base"), writes_base=is_exportable(export.shape))
     base, revision = split_revision(weights.location) if weights.is_on_hub else (weights.location, None)
     return dataclasses.replace(export, base=base, revision=revision)
 
@@ -60,9 +65,9 @@ def export_step(
 ) -> None:
     """Write the folders `names`, by default all that the recipe wants. None is touched until all are written."""
     recipe, record = recipe or folder.recipe(), folder.record()
-    names = wanted_exports(recipe, record.student) if names is None else names
+    names = wanted_exports(recipe) if names is None else names
     require_undamaged(folder.path / "tokenizer")
-    export = Export(recipe, record.student, folder.checkpoint(step), folder.path / "tokenizer", record.end_tokens or [])
+    export = Export(recipe, record.student, folder.checkpoint(step), folder.path / "tokenizer", end_tokens(folder))
     if recipe.student.lora:
         export = _with_frozen_weights(export, folder, to, shop)
     older = record.exported_step if to == folder.path else None

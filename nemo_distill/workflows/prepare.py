@@ -4,6 +4,7 @@ from nemo_distill.data.corpus import prepare_corpus
 from nemo_distill.launch.launcher import Launcher
 from nemo_distill.plan.cast import Cast, find_cast
 from nemo_distill.plan.plan import row_maker
+from nemo_distill.plan.template_date import with_template_date
 from nemo_distill.recipe import Recipe
 from nemo_distill.report.terminal import Display, console
 from nemo_distill.storage import home
@@ -23,6 +24,8 @@ def prepare(recipe: Recipe) -> None:
     with Display(console()) as display:
         shop = Workshop(Launcher(home() / "logs"), display)
         cast = find_cast(recipe, shop.launcher)
+        recipe = with_template_date(recipe, row_maker(recipe, cast))
         corpus = prepare_corpus(recipe.data, row_maker(recipe, cast), display.tokenising)
+        shop.warn(corpus.warnings)
         shop.mending(lambda: _make_models(recipe, cast, shop))
     console().print(f"The models and {corpus.train.statistics['tokens']:,} training tokens are ready in {home()}")

@@ -67,9 +67,8 @@ def _complete(plan: Plan, folder: RunFolder, shop: Workshop, until: float) -> No
 def _add_exports(plan: Plan, folder: RunFolder, shop: Workshop) -> None:
     """To a finished run, those that it lacks. Its recipe takes the settings that may change, such as moved paths."""
     assert plan.steps
-    shape = plan.cast.student.shape
-    present = [name for name in wanted_exports(folder.recipe(), shape) if (folder.path / name).exists()]
-    lacking = [name for name in wanted_exports(plan.recipe, shape) if name not in present]
+    present = [name for name in wanted_exports(folder.recipe()) if (folder.path / name).exists()]
+    lacking = [name for name in wanted_exports(plan.recipe) if name not in present]
     if lacking and plan.steps in folder.checkpoint_steps():
         export_step(folder, plan.steps, folder.path, shop, plan.recipe, lacking)
     elif "hf" in lacking and not folder.recipe().export.hf:
@@ -112,7 +111,7 @@ def start_training(plan: Plan, folder: RunFolder, shop: Workshop, record: Record
 
 
 def _train(plan: Plan, folder: RunFolder, shop: Workshop, record: Record, done: int, until: float) -> None:
-    shop.warn(plan)
+    shop.warn(plan.warnings)
     recipe, job = plan.recipe, start_training(plan, folder, shop, record, done)
     resumed = f", resuming after step {done}" if done else ""
     shop.display.say(f"Training to step {record.steps} in {recipe.train.precision}{resumed}; logs are in {folder.logs}")

@@ -40,8 +40,8 @@ class Workshop:
         if problem := Fit(plan).tolerable_problem():
             self.display.say(f"Memory may not suffice: {problem}")
 
-    def warn(self, plan: Plan) -> None:
-        for warning in plan.warnings:
+    def warn(self, warnings: list[str]) -> None:
+        for warning in warnings:
             self.display.warn(warning)
 
     def mending(self, work: Callable[[], Result], run: RunFolder | None = None) -> Result:

@@ -23,14 +23,14 @@ def stored(request, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_stopped_run_goes_on_from_its_checkpoint_cache_and_data(stored, capsys, devices):
-    prepared = set(stored.glob("home/data/*/*.json"))
+    prepared = set(stored.glob("home/data/*/packing.json"))
     stopped, finished = (
         Trial(stored / "stopped.yaml").run(f"parallel.devices={devices}"),
         Trial(stored / "finished.yaml"),
     )
     assert "resuming after step 1" in capsys.readouterr().out
     # A newer reader tokenises again. The tokens are the same, so the packings still serve.
-    assert {file.name for file in set(stored.glob("home/data/*/*.json")) - prepared} <= {"store.json"} and prepared
+    assert prepared and set(stored.glob("home/data/*/packing.json")) == prepared
     assert [row["loss"] for row in stopped.rows()] == pytest.approx([row["loss"] for row in finished.rows()], rel=1e-4)
     ours, theirs = (reference.load(trial.path / "hf").state_dict() for trial in (stopped, finished))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)

@@ -70,7 +70,10 @@ def for_adapters(trial, gradients):
 def second_gradients(trial, names=None):
     """From AdamW's first moments. By the names of `transformers`, unless Megatron's `names` are given."""
     before, after = (trial.stored("optimizer.exp_avg.module.", step) for step in (1, 2))
-    tensors = {key: (after[key] - BETA1 * before[key]) / (1 - BETA1) for key in after}
+    tensors = {}
+    for key in after:  # Another layout pads the vocabulary to another length.
+        rows = min(len(before[key]), len(after[key]))
+        tensors[key] = (after[key][:rows] - BETA1 * before[key][:rows]) / (1 - BETA1)
     if names:
         return {name: unstacked(tensors, name) for name in names}
     return by_hf_name(tensors, trial.folder.record().student)

@@ -49,6 +49,10 @@ def test_defaults(load, tmp_path):
         "pack": True,
         "overlong": "truncate",
         "chat_template": None,
+        "chat_template_kwargs": {},
+        "template_date": "2024-07-26",
+        "reasoning": "template",
+        "special_tokens": "warn",
         "isolate_documents": True,
         "mask_eod": False,
     }

@@ -1,7 +1,10 @@
 """A run and a cache are compared with a recipe by content, nulls included, wherever the files now lie."""
 
 import dataclasses
+import datetime
 import json
+import os
+import re
 import shutil
 
 import pytest
@@ -96,3 +99,23 @@ def test_eval_and_report_say_what_they_do_not_use_or_cannot_compare(pair, tmp_pa
     assert first.rows("validation")[0]["target_tokens"] == second.rows("validation")[0]["target_tokens"]
     assert first.command("report", second.path, "--to", tmp_path / "both.html") == 0
     assert "validation sets differ" in (tmp_path / "both.html").read_text()
+
+
+def test_a_run_and_a_cache_of_the_first_release_keep_the_day_of_their_template(pair, tmp_path):
+    rows = [{"prompt": f"{n}+1", "completion": str(n + 1)} for n in range(8)]
+    pair = dataclasses.replace(pair, data=tiny.write_rows(tmp_path / "rows.jsonl", rows))
+    data, cache = {"chat_template": "{{ strftime_now('%d %b') }}" + tiny.TEMPLATE}, tmp_path / "cache"
+    recipe = pair.recipe(teacher={"cache": {"path": str(cache)}}, data=data, train={"steps": 3})
+    trial, day = Trial.of(tmp_path, recipe), "data.template_date=2026-03-09"
+    assert (trial.command("cache", day), trial.command(*STOP, day)) == (0, 75)
+    assert trial.command("check", "name=other", "output_dir=null") == 0
+    for file, dated in (
+        (cache / "cache.json",) * 2,
+        (trial.path / "recipe.yaml", trial.path / "tokenizer/tokenizer_config.json"),
+    ):
+        file.write_text(re.sub(r'(,\n "|\n  )template_date.*', "", file.read_text()))
+        os.utime(dated, (datetime.datetime(2026, 3, 9, 12).timestamp(),) * 2)
+    assert trial.command("check", "name=other", "output_dir=null") == 0
+    assert trial.command(*STOP) == 75
+    assert trial.run().folder.recipe().data.template_date == "2026-03-09"
+    assert trial.command("check", "data.template_date=2026-03-10") == 2

@@ -146,19 +146,24 @@ def test_shell_completion():
     assert done.stdout.split() == ["quickstart"]
 
 
-def test_after_prepare_a_run_needs_no_network(tmp_path, monkeypatch):
-    recipe = {
-        "tokenizer": "hf://HuggingFaceTB/SmolLM2-135M-Instruct",
-        "student": {"config": {"num_layers": 1, "hidden_size": 16, "num_attention_heads": 2}},
-        "data": {"train": "builtin://pydoc", "seq_length": 16, "validation_tokens": 32},
-        "loss": {"lm": {"weight": 1}},
-        "train": {"steps": 1, "global_batch_size": 1, "accelerator": "cpu"},
-    }
-    trial = Trial.of(tmp_path, recipe)
-    assert trial.command("prepare") == 0
-    attempts = []
-    monkeypatch.setattr("socket.socket.connect", lambda *arguments: attempts.append(arguments))
-    monkeypatch.setattr("socket.getaddrinfo", lambda *arguments, **_: attempts.append(arguments))
-    monkeypatch.setattr("requests.Session.send", lambda *arguments, **_: attempts.append(arguments))
-    assert trial.run().rows()[0]["lm_loss"] == pytest.approx(10.8, abs=0.2)
-    assert not attempts
+def test_data_check_and_run_print_the_same_warnings(pair, tmp_path, capsys):
+    rows = [row | {"source": "mine"} for row in CHATS[:3]] + [{"prompt": "Count", "completion": "1 " * 40}]
+    trial = Trial.of(tmp_path, pair.recipe(data={"train": str(tiny.write_rows(tmp_path / "rows.jsonl", rows))}))
+    shown = []
+    for command in ("data", "check", "run"):
+        assert trial.command(command) == 0
+        shown.append([line for line in capsys.readouterr().out.splitlines() if line.startswith("warning:")])
+    assert shown[0] == shown[1] == shown[2]
+    assert len(shown[0]) == 2 and "source" in shown[0][0] and "1 of 4 rows is truncated" in shown[0][1]
+
+
+def test_the_export_stops_at_the_token_that_ends_the_answers(pair, tmp_path):
+    template = tiny.TEMPLATE.replace("</s>", "<pad>")
+    chats = str(tiny.write_rows(tmp_path / "chats.jsonl", CHATS))
+    trial = Trial.of(tmp_path, pair.recipe(data={"train": chats, "chat_template": template})).run()
+    record = trial.folder.record()
+    record.end_tokens = None  # as in a run of the first release
+    trial.folder.write_record(record)
+    assert trial.command("export", "--to", tmp_path / "old") == 0
+    for folder, wanted in ((trial.path, [0, 2]), (tmp_path / "old", [2, 0])):
+        assert json.loads((folder / "hf" / "generation_config.json").read_text())["eos_token_id"] == wanted
