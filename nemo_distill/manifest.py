@@ -72,8 +72,8 @@ class Manifest:
             return f"it has {file.stat().st_size:,} of {size:,} bytes"
         return None if _checksum(file) == checksum else "it fails its checksum"
 
-    def damage(self, folder: Path) -> Damaged | None:
-        faults = ((name, self.fault(folder, name)) for name in self.files)
+    def damage(self, folder: Path, prefix: str = "") -> Damaged | None:
+        faults = ((name, self.fault(folder, name)) for name in self.files if name.startswith(prefix))
         return next((Damaged.of(folder / name, fault) for name, fault in faults if fault), None)
 
 
@@ -85,9 +85,9 @@ def seal(folder: Path, step: int | None = None) -> None:
     write_json(folder / NAME, {"format": FORMAT, "step": step, "files": files})
 
 
-def require_undamaged(folder: Path) -> None:
-    """A folder without a manifest passes."""
-    if (manifest := Manifest.of(folder)) and (damage := manifest.damage(folder)):
+def require_undamaged(folder: Path, prefix: str = "") -> None:
+    """Checks the files whose relative names start with `prefix`. A folder without a manifest passes."""
+    if (manifest := Manifest.of(folder)) and (damage := manifest.damage(folder, prefix)):
         raise damage
 
 

@@ -10,8 +10,8 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 
 from nemo_distill.errors import BadInput, listing
 from nemo_distill.manifest import require_undamaged
-from nemo_distill.models.checked_reading import checked, damage_in
 from nemo_distill.models.checkpoint_files import METADATA, pieces_of
+from nemo_distill.portable.checked_reading import checked, damage_in
 
 PREFIX = "module."
 Sharded = dict[str, Any]
@@ -33,9 +33,9 @@ def stored_tensors(checkpoint: Path) -> dict[str, Any]:
 
 
 def _content_metadata(checkpoint: Path) -> Any:
-    """Checks the small files on the way."""
+    """Checks the small files of `weights/` on the way. An export's `context/` is the user's to edit."""
     if torch.distributed.get_rank() == 0:
-        require_undamaged(checkpoint)
+        require_undamaged(checkpoint, "weights/")
     with damage_in(checkpoint / "weights"):
         return dist_checkpointing.load_content_metadata(str(checkpoint / "weights"))
 

@@ -1,8 +1,9 @@
-"""Tokenizers in the layout that `transformers` 5 saves."""
+"""Tokenizers in the layout that `transformers` 5 saves, and in that of SentencePiece."""
 
 import json
 
 import pytest
+import sentencepiece
 
 from nemo_distill.data.tokenizer import Tokenizer
 from tests.data.samples import BOS, byte_tokenizer
@@ -31,3 +32,14 @@ def test_it_is_read_as_its_file_says_and_saved_for_both_versions(tmp_path, setti
     saved = json.loads((tmp_path / "again" / "tokenizer_config.json").read_text())
     assert saved["tokenizer_class"] == "PreTrainedTokenizerFast"
     assert isinstance(saved["extra_special_tokens"], dict) and "backend" not in saved
+
+
+def test_a_sentencepiece_model_alone_is_enough(tmp_path):
+    lines = ["the tide turns at noon", "a heron stands in the shallows", "the ferry waits for the tide"]
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines), model_writer=file, model_type="bpe", vocab_size=40, minloglevel=2
+        )
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer"}))
+    right = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model")).encode("the heron waits")
+    assert Tokenizer(tmp_path).backend.encode("the heron waits", add_special_tokens=False).ids == right
