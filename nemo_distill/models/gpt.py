@@ -9,6 +9,7 @@ from megatron.core import parallel_state
 from megatron.core.activations import squared_relu
 from megatron.core.utils import make_sharded_tensor_for_checkpoint, make_tp_sharded_tensor_for_checkpoint
 from nemo.collections import llm
+from nemo.collections.llm.fn import activation
 from nemo.collections.llm.gpt.model import llama, qwen3
 from torch import Tensor, nn
 
@@ -98,6 +99,8 @@ def rank_config(
     # Compiled, dropout draws other masks, and may keep other tensors when a layer is recomputed.
     if shape.hidden_dropout or not fused:
         settings["bias_dropout_fusion"] = False
+    if shape.activation_func == "squared_relu" and layout.accelerator == "cpu":
+        settings["activation_func"] = activation.squared_relu  # Megatron's compiles at any size, or fails.
     if experts and not fused:
         settings["bias_activation_fusion"] = False
     if layout.pipeline > 1:

@@ -1,6 +1,8 @@
 """What a Hugging Face folder holds, found without torch and without reading a weight."""
 
+import functools
 import json
+import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,12 +68,11 @@ def refuse_adapter(folder: Path, location: str, key: str) -> None:
     if not file.exists() or (has_model and not has_weights):
         return
     settings, (source, revision) = read_object(file, key), split_revision(location) if is_on_hub else (location, None)
-    arguments = repr(source) + (f", revision={revision!r}" if revision else "")
+    as_literal = functools.partial(json.dumps, ensure_ascii=False)
+    arguments = as_literal(source) + (f", revision={as_literal(revision)}" if revision else "")
     kind = "SequenceClassification" if settings.get("task_type") == "SEQ_CLS" else "CausalLM"
-    merge = (
-        f'python -c "import peft; peft.AutoPeftModelFor{kind}.from_pretrained({arguments})'
-        ".merge_and_unload().save_pretrained('merged')\""
-    )
+    load = f"import peft; peft.AutoPeftModelFor{kind}.from_pretrained({arguments})"
+    merge = shlex.join(["python", "-c", f'{load}.merge_and_unload().save_pretrained("merged")'])
     remedy = f"merge it with\n  {merge}\nthen copy the tokenizer's files to merged/, and give that folder"
     if has_model and (is_on_hub or weight_files(folder, key)):
         raise BadInput(

@@ -29,7 +29,8 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_family(pair, tmp_path, accelerator, name):
+def test_family(pair, tmp_path, monkeypatch, accelerator, name):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(kernels := tmp_path / "kernels"))
     family, settings = FAMILIES[name]
     pair = dataclasses.replace(pair, student=tiny.save_model(tmp_path / name, family, **settings))
     split = {"tensor": 2} if name in ("qwen3", "llama-biased") else {"context": 2} if name == "mistral" else {}
@@ -39,6 +40,7 @@ def test_family(pair, tmp_path, accelerator, name):
     reference.assert_step_equals(trial, reference.mean_loss(student, teacher, pair.rows), student.named_parameters())
     ids = torch.tensor([pair.rows[0]["input_ids"]])
     assert torch.equal(exported(ids).logits, student(ids).logits)
+    assert not list(kernels.rglob("*.cpp")), "a small model needs no C++ compiler"
 
 
 def test_weights_in_shards_and_in_pytorchs_own_format(pair, tmp_path):

@@ -1,6 +1,7 @@
 """What `transformers` 5 saves is read, and a folder that is not a whole model is refused by `check`."""
 
 import re
+import shlex
 import shutil
 
 import peft
@@ -119,7 +120,7 @@ def test_pytorchs_own_format_is_checked_when_it_is_read(tmp_path):
 def test_an_adapter_is_refused_with_a_command_that_merges_it(pair, tmp_path, capsys, monkeypatch):
     settings = peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False)
     adapted = peft.get_peft_model(reference.load(pair.student).float(), settings)
-    adapted.save_pretrained(adapter := tmp_path / "adapter")
+    adapted.save_pretrained(adapter := tmp_path / "the $HOME 'adapter\"")
     both = shutil.copytree(adapter, shutil.copytree(pair.student, tmp_path / "both"), dirs_exist_ok=True)
     trial = Trial.of(tmp_path, pair.recipe())
     assert trial.command("check", f"student.weights={both}") == 2
@@ -129,6 +130,6 @@ def test_an_adapter_is_refused_with_a_command_that_merges_it(pair, tmp_path, cap
     assert f"is a PEFT adapter for {pair.student}" in message
 
     monkeypatch.chdir(tmp_path)
-    exec(re.search(r'python -c "(.*)"', message)[1], {})
+    exec(shlex.split(re.search("python -c .*", message)[0])[2], {})
     assert trial.command("check", f"teacher.weights={tmp_path / 'merged'}") == 0
     assert_same_logits(questions.logits("merged"), adapted.double()(torch.tensor(questions.IDS)).logits.tolist())
