@@ -1,6 +1,7 @@
 """Which files of a folder are ours, and what they held. Checkpoints and exports are removed or replaced here alone."""
 
 import dataclasses
+import filecmp
 import fnmatch
 import itertools
 import shutil
@@ -41,6 +42,10 @@ def _checksum(file: Path) -> str | None:
 def _names(folder: Path) -> list[str]:
     found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return sorted({str(path.relative_to(folder)) for path in found} - {NAME})
+
+
+def _holds_weights(name: str) -> bool:
+    return name.endswith((".distcp", ".safetensors"))
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> set[str]:
@@ -91,6 +96,26 @@ def require_undamaged(folder: Path, prefix: str = "") -> None:
         raise damage
 
 
+def is_incomplete(export: Path) -> bool:
+    """Whether an export lacks a file, or part of a checkpoint's tensors. Other differences may be the user's edits."""
+    manifest = Manifest.of(export) or Manifest({})
+    return not export.exists() or any(
+        manifest.fault(export, name) if name.endswith(".distcp") else not (export / name).exists()
+        for name in manifest.files
+    )
+
+
+def changed_weights(export: Path) -> list[str]:
+    """A warning for each safetensors file of an export that is not as it was written."""
+    manifest = Manifest.of(export) or Manifest({})
+    return [
+        f"{export / name} is not as it was exported ({fault}). Unless you changed it, it is damaged: delete it, and "
+        "`nemo-distill run` on its run's folder writes it again."
+        for name in manifest.files
+        if name.endswith(".safetensors") and (export / name).exists() and (fault := manifest.fault(export, name))
+    ]
+
+
 def unused(path: Path, names: Iterable[str] = ("",)) -> Path:
     """The first of `path`, `path.2`, `path.3` and so on that holds none of these names, or by default is absent."""
     paths = itertools.chain([path], (path.with_name(f"{path.name}.{number}") for number in itertools.count(2)))
@@ -122,7 +147,7 @@ def remove_checkpoint(folder: Path) -> None:
 def replace_files(folder: Path, new: Path | None, shelf: Path, assumed_step: int | None = None) -> Path | None:
     """Give `folder` the files of the sealed folder `new`, or none of ours. Other files stay where they are.
 
-    The model of another step, and any file in the way that is not as we wrote it, goes into a folder under `shelf`,
+    A model with other weights, and any file in the way that is not as we wrote it, goes into a folder under `shelf`,
     which is returned. `assumed_step` is that of a model without a manifest. After a crash, call it again.
     """
     if not folder.exists():
@@ -133,12 +158,19 @@ def replace_files(folder: Path, new: Path | None, shelf: Path, assumed_step: int
     coming, old = (new and Manifest.of(new)) or Manifest({}), Manifest.of(folder)
     step = old.step if old else assumed_step
     ours = set(old.files) if old else _matching(folder, _OLD_EXPORT) if step else set()
-    is_other_model = step is not None and step != coming.step
+
+    def has_other_weights(name: str) -> bool:
+        """A step that was trained again, after a lost checkpoint, may be another model."""
+        is_sound = old and _holds_weights(name) and name in coming.files and not old.fault(folder, name)
+        return bool(is_sound and new and not filecmp.cmp(folder / name, new / name, shallow=False))
+
+    is_other_model = step is not None and (step != coming.step or any(map(has_other_weights, ours)))
 
     def may_go(name: str) -> bool:
         return any(record and name in record.files and not record.fault(folder, name) for record in (old, coming))
 
-    leaving = [name for name in sorted(ours | set(coming.files)) if _is_there(folder / name)]
+    names = sorted(sorted(ours | set(coming.files)), key=_holds_weights)  # Weights go last: they tell the models apart.
+    leaving = [name for name in names if _is_there(folder / name)]
     kept = [name for name in leaving if is_other_model or not may_go(name)]
     kept += [NAME] * (is_other_model and bool(old))  # last, so that a second call finds what is left
     place = shelf / (f"step-{step:07d}" if is_other_model else "replaced")

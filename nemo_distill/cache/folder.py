@@ -18,7 +18,8 @@ from nemo_distill.cache import entries
 from nemo_distill.data.batches import PerTarget
 from nemo_distill.data.sequences import Sequence
 from nemo_distill.errors import BadInput, listing
-from nemo_distill.recipe.comparison import describe_change, differences, is_among
+from nemo_distill.models.architecture import Architecture
+from nemo_distill.recipe.comparison import OF_FIRST_READER, describe_change, differences, is_among
 from nemo_distill.storage import digest, digest_content, digest_files, read_versioned, write_file, write_json
 
 FORMAT = 1
@@ -27,6 +28,11 @@ _SHARD = re.compile(r"((?:train|validation)-\d{6,})\.[0-9a-f]{32}\.safetensors")
 _DRAFT = re.compile(rf"\.{_SHARD.pattern}\.[0-9a-f]{{32}}")
 _SHARD_TOKENS = 1 << 19
 _FEWEST_SHARDS = 16  # so that a small cache, too, loses little to an interruption
+
+
+def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
+    shape = Architecture(**settings["teacher"]["architecture"]).spelt_out()
+    return settings | {"teacher": settings["teacher"] | {"architecture": shape.model_dump(mode="json")}}
 
 
 @dataclasses.dataclass
@@ -77,11 +83,13 @@ class TeacherCache:
         unknown += ["teacher.weights"] * (self.settings["teacher"]["weights"] is None)
         changes = [
             describe_change(key, before, now)
-            for key, (before, now) in differences([record["settings"], self.settings]).items()
+            for key, (before, now) in differences([_comparable(record["settings"]), _comparable(self.settings)]).items()
             if not is_among(key, unknown)
         ]
         if changes:
             remedy = "Give another teacher.cache.path and run `nemo-distill cache`, or undo the change."
+            if "template_date" not in record and ".content: " in "".join(changes):
+                remedy += f" {OF_FIRST_READER}"
             raise BadInput("\n".join([f"the cache in {self.path} is stale (cache -> recipe):", *changes, remedy]))
 
     def start(self, facts: dict[str, Any]) -> None:

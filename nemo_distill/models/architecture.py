@@ -117,6 +117,12 @@ class Architecture(BaseModel):
     def changed(self, **fields: Any) -> "Architecture":
         return Architecture(**self.model_dump() | fields)
 
+    def spelt_out(self) -> "Architecture":
+        """With the sizes that follow from others filled in, so that two descriptions of one model are equal."""
+        return self.changed(
+            num_query_groups=self.groups, kv_channels=self.head_size, moe_ffn_hidden_size=self.expert_size
+        )
+
     def overridden(
         self, config: dict[str, Any], key: str, gpt_config_fields: Callable[[], Collection[str]]
     ) -> "Architecture":

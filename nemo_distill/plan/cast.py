@@ -5,15 +5,17 @@ from pathlib import Path
 
 from nemo_distill.cache.folder import TeacherCache
 from nemo_distill.data.tokenizer import Tokenizer
-from nemo_distill.errors import BadInput, listing
+from nemo_distill.errors import BadInput, Damaged, listing
 from nemo_distill.hub import local_folder
 from nemo_distill.launch.launcher import Launcher
+from nemo_distill.manifest import Manifest
 from nemo_distill.models.architecture import TENSOR_SHAPING, Architecture
 from nemo_distill.models.selection import pruned_shape
 from nemo_distill.plan.weights import Weights, ask_nemo, find_weights
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.models import Model
 from nemo_distill.recipe.module_names import layer_of
+from nemo_distill.runs.folder import RunFolder
 
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")
 
@@ -77,19 +79,29 @@ def find_teacher(recipe: Recipe, launcher: Launcher, needs_weights: bool) -> Mem
             )
         only_teaches = not recipe.student.prune or bool(recipe.student.weights)
         weights = find_weights(section.weights, "teacher.weights", launcher, recipe.data.seq_length, only_teaches)
-    except BadInput:
+    except BadInput as error:
         # Weights that have gone since they filled the cache are not missed.
-        if needs_weights or not recorded or section.weights not in (None, recorded["teacher"]["weights"]):
+        if needs_weights or not recorded:
             raise
+        if section.weights not in (None, first := recorded["teacher"]["weights"]):
+            remedy = f"The cache was filled from {first}; to use it without a teacher, set teacher.weights=null."
+            raise BadInput(f"{error}. {remedy}") from None
         return Member(Architecture(**recorded["teacher"]["architecture"]))
     return Member(_shape_with(weights, weights.shape, section, "teacher", launcher), weights)
 
 
 def _tokenizer(recipe: Recipe, teacher: Member | None, own: Weights | None) -> tuple[Tokenizer, str]:
     places = {"teacher": teacher and teacher.weights and teacher.weights.tokenizer, "student": own and own.tokenizer}
+    given = recipe.tokenizer
     if teacher and not teacher.weights and recipe.teacher and recipe.teacher.cache:
-        places["teacher"] = str(Path(recipe.teacher.cache.path) / "tokenizer")
-    location = recipe.tokenizer or places["teacher"] or places["student"]
+        places["teacher"] = str(kept := Path(recipe.teacher.cache.path) / "tokenizer")
+        if damage := (Manifest.of(kept) or Manifest({})).damage(kept):
+            raise Damaged.of(damage.file, damage.fault, "restore it, or run `nemo-distill cache` with the teacher")
+        # A run's recipe names the teacher's tokenizer, which has gone with the weights.
+        is_gone = given and given.startswith("/") and not Path(given).exists()
+        if is_gone and (run := RunFolder.of(recipe)).is_started and given == run.last_recipe().tokenizer:
+            given = None
+    location = given or places["teacher"] or places["student"]
     if not location:
         raise BadInput("tokenizer: neither model brings a Hugging Face tokenizer; give its folder or hf:// name")
     tokenizer = Tokenizer(local_folder(location, "tokenizer"), recipe.trust_remote_code, recipe.data.chat_template)

@@ -107,7 +107,7 @@ def _resolved(given: Recipe, cast: Cast, layout: Layout, source: str, steps: int
     train, optim = recipe.train, recipe.optim
     # A run keeps the defaults that it started with, on another machine and when it is made longer.
     if has_progress(folder):
-        earlier = folder.recipe()
+        earlier = folder.last_recipe()
         train.precision = earlier.train.precision if train.precision == "auto" else train.precision
         optim.warmup_steps = earlier.optim.warmup_steps if optim.warmup_steps is None else optim.warmup_steps
     train.precision = precision_for(recipe, layout.accelerator)  # type: ignore[assignment]
@@ -128,7 +128,7 @@ def _short_steps(folder: RunFolder, corpus: Corpus | None) -> list[tuple[int, in
     """The last step of `train.epochs` takes what is left. If the run is extended, the next starts where it ended."""
     if not has_progress(folder):
         return []
-    record, train, done = folder.record(), folder.recipe().train, max(folder.checkpoint_steps(), default=0)
+    record, train, done = folder.record(), folder.last_recipe().train, max(folder.checkpoint_steps(), default=0)
     short = [(step, count) for step, count in record.short_steps if step <= (done or record.steps)]
     if corpus and train.epochs and done == record.steps:
         taken = done * train.global_batch_size - sum(count for _, count in short)

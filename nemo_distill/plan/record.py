@@ -43,3 +43,14 @@ def record_of(plan: Plan, read_weights: bool = True) -> Record:
         end_tokens=record.end_tokens,
         short_steps=plan.short_steps,
     )
+
+
+def replaced_student(plan: Plan, record: Record) -> list[str]:
+    """A warning if the weights that the run began with are now others. The run is right, as it no longer reads them."""
+    weights, first = plan.cast.student.weights, record.inputs.get("student.weights")
+    if not (weights and first and first != weights.fingerprint()):
+        return []
+    return [
+        f"{weights.key}: {weights.location} has changed since this run began, and the run keeps the earlier weights. "
+        "To start from the new ones, set another output_dir."
+    ]

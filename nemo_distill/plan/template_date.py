@@ -12,10 +12,10 @@ from nemo_distill.runs.continuation import has_progress
 from nemo_distill.runs.folder import RunFolder
 
 
-def _day_of_tokenising(recipe: Recipe, maker: RowMaker, made_next: Path) -> str:
+def _day_of_tokenising(recipe: Recipe, maker: RowMaker, made_next: list[Path]) -> str:
     """The first release gave a template the real date, and did not record it. The times of its files tell."""
     stores = (of_first_reader(source, maker) / "store.json" for source in recipe.data.train)
-    file = next((file for file in (*stores, made_next) if file.exists()), None)
+    file = next((file for file in (*stores, *made_next) if file.exists()), None)
     return datetime.date.fromtimestamp(file.stat().st_mtime).isoformat() if file else recipe.data.template_date
 
 
@@ -25,13 +25,15 @@ def with_template_date(recipe: Recipe, maker: RowMaker) -> Recipe:
     if not (is_default and "strftime_now" in str(maker.tokenizer.pretrained.chat_template)):
         return recipe
     folder, cache = RunFolder.of(recipe), recipe.teacher and recipe.teacher.cache
+    recorded = cache and TeacherCache(Path(cache.path), {}).recorded()
+    day, made_next = (
+        (recorded.get("template_date"), [Path(cache.path) / "cache.json"]) if cache and recorded else (None, [])
+    )
     if has_progress(folder):
-        stored = folder.recipe().data
-        day = stored.template_date if "template_date" in stored.model_fields_set else None
-        made_next = folder.path / "tokenizer" / "tokenizer_config.json"
-    elif cache and (recorded := TeacherCache(Path(cache.path), {}).recorded()):
-        day, made_next = recorded.get("template_date"), Path(cache.path) / "cache.json"
-    else:
+        stored = folder.last_recipe().data
+        day = stored.template_date if "template_date" in stored.model_fields_set else day
+        made_next.append(folder.path / "tokenizer" / "tokenizer_config.json")
+    if not made_next:
         return recipe
     dated = recipe.model_copy(deep=True)
     dated.data.template_date = day or _day_of_tokenising(recipe, maker, made_next)

@@ -16,6 +16,10 @@ FREE = (
 # These only steer how files are read, so the tokens that they give are compared.
 _OF_READING = re.compile(r"data\.(template_date|special_tokens|\w+\.\d+\.(ignore|quotes|split))")
 _INPUT = re.compile(r"(teacher|student)\.weights|teacher\.cache\.path|tokenizer|data\.(chat_template|\w+\.\d+\.path)")
+OF_FIRST_READER = (
+    "Its data was tokenised by an earlier release, which misread some rows, and gave a chat template the real date: if "
+    "yours writes one, set data.template_date to that day."
+)
 
 
 def flatten(value: Any, prefix: str = "") -> dict[str, Any]:

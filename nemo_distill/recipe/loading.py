@@ -16,13 +16,18 @@ from nemo_distill.recipe.schema import Recipe
 from nemo_distill.recipe.values import RESOLVED, CommandLineText, Section
 from nemo_distill.recipe.yaml_file import KeyPath, parse_yaml, read_mapping
 
+LAST_RECIPE = ".last-recipe.yaml"  # a run's copy of its recipe.yaml, which shows what the user has edited there
+
 
 def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
     """Read a recipe file, or a run folder's. Raises `BadInput`, naming the file, line and key, if it is not valid."""
     file = Path(path).expanduser()
     folder = file.parent if file.name == "recipe.yaml" else file
     if (folder / "run.json").exists():
-        return load_stored(folder / "recipe.yaml", overrides)
+        stored, last = folder / "recipe.yaml", folder / LAST_RECIPE
+        if last.exists() and _load(stored, (), RESOLVED).output_dir != _load(last, (), RESOLVED).output_dir:
+            return _load(stored, overrides, RESOLVED)
+        return load_stored(stored, overrides)
     if file.is_dir():
         raise BadInput(f"{path} is a folder, but no run folder, as it has no run.json; give a recipe's file")
     return _load(file, overrides, {})

@@ -7,7 +7,7 @@ from nemo_distill.errors import BadInput, listing
 from nemo_distill.models.architecture import Architecture
 from nemo_distill.models.labels import label_names
 from nemo_distill.recipe import Recipe
-from nemo_distill.recipe.comparison import describe_change, differences, fixed_settings, input_paths
+from nemo_distill.recipe.comparison import OF_FIRST_READER, describe_change, differences, fixed_settings, input_paths
 from nemo_distill.runs.folder import EXPORTS, Record, RunFolder
 
 _RESULTS = ("recipe.yaml", "metrics.jsonl", "checkpoints", *EXPORTS, "tokenizer", "pruning.json", "report.html")
@@ -19,25 +19,32 @@ def has_progress(folder: RunFolder) -> bool:
 
 def moved_inputs(folder: RunFolder, recipe: Recipe) -> dict[str, str]:
     """By key, the earlier path of each input that the recipe now has elsewhere."""
-    before, now = input_paths(folder.recipe()) if has_progress(folder) else {}, input_paths(recipe)
+    before, now = input_paths(folder.last_recipe()) if has_progress(folder) else {}, input_paths(recipe)
     return {key: path for key, path in before.items() if now.get(key, path) != path}
 
 
 def _shape_changes(owner: str, before: Architecture | None, after: Architecture | None) -> list[str]:
     """A model's config file may have been edited, and `null` in a recipe's `config` is a value."""
     dumps = [
-        shape and shape.model_dump(mode="json", exclude={"hf_settings"}) | {"id2label": label_names(shape)}
+        shape and shape.spelt_out().model_dump(mode="json", exclude={"hf_settings"}) | {"id2label": label_names(shape)}
         for shape in (before, after)
     ]
     return [describe_change(f"the {owner}'s {name}", *pair) for name, pair in differences(dumps).items()]
 
 
 def _changes(folder: RunFolder, recipe: Recipe, record: Record) -> list[str]:
-    earlier, stored, moved = folder.recipe(), folder.record(), moved_inputs(folder, recipe)
+    earlier, stored, moved = folder.last_recipe(), folder.record(), moved_inputs(folder, recipe)
     # Of these two, the first release recorded no digest. Where the old path is gone, they are taken to have moved.
     for key, name in (("student.weights", "student.weights"), ("teacher.cache.path", "teacher.cache")):
         if key in moved and name not in stored.inputs and os.path.exists(moved[key]):
             del moved[key]
+    if (
+        recipe.teacher
+        and recipe.teacher.cache
+        and earlier.teacher
+        and None in (recipe.teacher.weights, earlier.teacher.weights)
+    ):
+        moved["teacher.weights"] = "in the cache"  # The cache is compared, and holds the digest of the weights.
     settings = [
         describe_change(key, *pair) for key, pair in fixed_settings(earlier, recipe).items() if key not in moved
     ]
@@ -57,18 +64,23 @@ def _require_inputs_outside(folder: RunFolder, recipe: Recipe) -> None:
         for name in (*EXPORTS, "checkpoints"):
             if Path(path).resolve().is_relative_to((folder.path / name).resolve()):
                 raise BadInput(
-                    f"{key}: {path} is where this run writes its {name}/; move it, or set another name or output_dir"
+                    f"{key}: {path} is where this run writes its {name}/; move it, or set another output_dir"
                 )
 
 
 def require_continuable(folder: RunFolder, recipe: Recipe, record: Record) -> None:
     """`record` has the digests that are known so far. A run that never saved has nothing to lose, and starts anew."""
+    for link in (folder.path / name for name in (*_RESULTS, "exports", "logs")):
+        if link.is_symlink() and not link.exists():
+            raise BadInput(f"{link} links to {link.readlink()}, which is missing; mount or make it, or remove the link")
     if not folder.is_started and (taken := [name for name in _RESULTS if (folder.path / name).exists()]):
         raise BadInput(
             f"output_dir: {folder.path} is not a run, and a run would replace its {listing(taken)}; set another"
         )
     if has_progress(folder) and (changes := _changes(folder, recipe, record)):
-        remedy = "Undo the change to continue it, or set another name or output_dir to start a new run."
+        remedy = "Undo the change to continue it, or set another output_dir (by default runs/NAME) to start a new run."
+        if "template_date" not in folder.last_recipe().data.model_fields_set and "  data." in "".join(changes):
+            remedy += f" {OF_FIRST_READER}"
         raise BadInput(
             "\n".join([f"{folder.path} holds a run of another recipe (that run -> this recipe):", *changes, remedy])
         )

@@ -12,7 +12,7 @@ from nemo_distill.errors import BadInput, Damaged, listing
 from nemo_distill.manifest import remove_checkpoint, seal, unused
 from nemo_distill.models.architecture import Architecture
 from nemo_distill.recipe import Recipe
-from nemo_distill.recipe.loading import load_stored
+from nemo_distill.recipe.loading import LAST_RECIPE, load_stored
 from nemo_distill.recipe.yaml_file import dump_yaml
 from nemo_distill.runs.metrics import Metrics
 from nemo_distill.storage import discard, draft_of, flush, home, locked, read_versioned, write_file, write_json
@@ -97,8 +97,13 @@ class RunFolder:
     def recipe(self, *overrides: str) -> Recipe:
         return load_stored(self.path / "recipe.yaml", overrides)
 
+    def last_recipe(self) -> Recipe:
+        """The recipe as the last start wrote it, without the user's edits. The first release kept no such copy."""
+        return load_stored(file, ()) if (file := self.path / LAST_RECIPE).exists() else self.recipe()
+
     def write_recipe(self, recipe: Recipe) -> None:
-        write_file(self.path / "recipe.yaml", recipe_text(recipe))
+        for name in ("recipe.yaml", LAST_RECIPE):
+            write_file(self.path / name, recipe_text(recipe))
 
     def record(self) -> Record:
         stored = read_versioned(self.path / "run.json", FORMAT)

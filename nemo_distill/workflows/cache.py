@@ -1,6 +1,7 @@
 """`cache`: run the teacher alone, and store what the student will need of it."""
 
 from nemo_distill.cache.folder import SPLITS, TeacherCache
+from nemo_distill.data.tokenizer import has_tokenizer
 from nemo_distill.launch.launcher import Launcher, lead
 from nemo_distill.launch.server import server_for
 from nemo_distill.launch.tasks import deadline
@@ -27,7 +28,7 @@ def _fill(plan: Plan, cache: TeacherCache, shop: Workshop, until: float) -> None
     assert teacher and teacher.weights
     described = {"weights": teacher.weights.location, "architecture": teacher.shape.model_dump(mode="json")}
     cache.start({"teacher": described, "template_date": plan.recipe.data.template_date})
-    if not is_whole(cache.path / "tokenizer", trusts_unsealed=True):
+    if not is_whole(cache.path / "tokenizer", trusts_unsealed=has_tokenizer(cache.path / "tokenizer")):
         write_folder(cache.path / "tokenizer", plan.cast.tokenizer.pretrained.save_pretrained, cache.path)
     if any(map(cache.missing, SPLITS)):
         job = plan.job_for(starting.loaded(teacher, shop))

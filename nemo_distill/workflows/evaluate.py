@@ -97,6 +97,22 @@ def _job(recipe: Recipe, cast: Cast, student: Path, shop: Workshop) -> Job:
     return Job(recipe, layout, corpus, cast.tokenizer.size, own, live, cache, source).without_learning()
 
 
+def _input_warnings(folder: RunFolder, recipe: Recipe, cast: Cast, job: Job) -> Iterator[str]:
+    """Overrides of inputs that this job does not read, and inputs that have changed without an override."""
+    overridden, recorded = list(changed_settings(folder.recipe(), recipe)), folder.record().inputs
+    unread = [] if job.cache else ["teacher.cache", *["data.train"] * bool(recipe.data.validation)]
+    for setting in unread:
+        if any(is_among(key, [setting]) for key in overridden):
+            yield f"eval does not use {setting} here: it reads data.validation, and prefers a live teacher."
+    found = {"data.validation": job.corpus.validation.key}
+    if job.teacher and cast.teacher and cast.teacher.weights:
+        found["teacher.weights"] = cast.teacher.weights.fingerprint()
+    for name, content in found.items():
+        is_meant = any(is_among(key, [name.partition(".")[0]]) for key in overridden)
+        if recorded.get(name, content) != content and not is_meant:
+            yield f"{name} has changed since the run, so these figures do not compare with the run's."
+
+
 def _evaluate(folder: RunFolder, recipe: Recipe, prompts: Prompts, shop: Workshop) -> dict[str, Any]:
     require_undamaged(folder.path / "tokenizer")
     tokenizer = Tokenizer(folder.path / "tokenizer", recipe.trust_remote_code, recipe.data.chat_template)
@@ -108,6 +124,7 @@ def _evaluate(folder: RunFolder, recipe: Recipe, prompts: Prompts, shop: Worksho
     recipe = with_template_date(recipe, row_maker(recipe, cast))
     with _student(folder, shop) as (step, student):
         job = _job(recipe, cast, student, shop)
+        shop.warn(list(_input_warnings(folder, recipe, cast, job)))
         asked = prompts.tokens(row_maker(recipe, cast), job.corpus) if recipe.task == "language_model" else []
         ends = job.student.shape.hf_settings.get("generation", {}).get("eos_token_id") or []
         ends = {tokenizer.pretrained.eos_token_id, *end_tokens(folder), *(ends if isinstance(ends, list) else [ends])}

@@ -1,6 +1,7 @@
 """`export`: any checkpoint of a run, as a plain NeMo student and a Hugging Face folder."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -88,7 +89,9 @@ def export(run: Path, step: int | None, to: Path | None) -> None:
     folder = RunFolder.existing(run)
     if to is None and not folder.is_writable:
         raise BadInput(f"{folder.path} is read-only; give --to")
-    if to and (taken := [name for name in EXPORTS if (to / name).exists()]):
+    if to and os.path.lexists(to) and not to.is_dir():
+        raise BadInput(f"--to: {to} is not a folder; give one, or a new name")
+    if to and (taken := [name for name in EXPORTS if os.path.lexists(to / name)]):
         raise BadInput(f"--to: {to} already holds {listing(taken)}; give another folder")
     with folder.reading(step) as step, Display(console()) as display:
         shop = Workshop(Launcher(folder.writable_logs), display)

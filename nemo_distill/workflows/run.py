@@ -3,15 +3,16 @@
 import dataclasses
 from pathlib import Path
 
-from nemo_distill.errors import BadInput
+from nemo_distill.data.tokenizer import has_tokenizer
+from nemo_distill.errors import BadInput, listing
 from nemo_distill.launch.launcher import Launcher, lead
 from nemo_distill.launch.server import server_for
 from nemo_distill.launch.tasks import deadline
-from nemo_distill.manifest import write_folder
+from nemo_distill.manifest import changed_weights, is_incomplete, write_folder
 from nemo_distill.plan.job import Job, Loaded
 from nemo_distill.plan.placement import accelerator_for
 from nemo_distill.plan.plan import Plan
-from nemo_distill.plan.record import record_of
+from nemo_distill.plan.record import record_of, replaced_student
 from nemo_distill.plan.room import can_save_in_background
 from nemo_distill.recipe import Recipe
 from nemo_distill.report.page import write_report
@@ -19,7 +20,8 @@ from nemo_distill.report.tables import print_outcome
 from nemo_distill.report.terminal import Display, console
 from nemo_distill.report.trackers import Trackers
 from nemo_distill.runs.continuation import moved_inputs, require_continuable
-from nemo_distill.runs.folder import Record, RunFolder
+from nemo_distill.runs.folder import EXPORTS, Record, RunFolder
+from nemo_distill.shared import is_whole
 from nemo_distill.workflows import starting
 from nemo_distill.workflows.export import export_step, wanted_exports
 from nemo_distill.workflows.workshop import Workshop
@@ -48,6 +50,7 @@ def _complete(plan: Plan, folder: RunFolder, shop: Workshop, until: float) -> No
     assert plan.steps
     record = record_of(plan)
     require_continuable(folder, plan.recipe, record)
+    shop.warn(replaced_student(plan, record))
     done = max(folder.checkpoint_steps(), default=0)
     if record.exported_step == plan.steps:
         return _add_exports(plan, folder, shop)
@@ -67,16 +70,27 @@ def _complete(plan: Plan, folder: RunFolder, shop: Workshop, until: float) -> No
 def _add_exports(plan: Plan, folder: RunFolder, shop: Workshop) -> None:
     """To a finished run, those that it lacks. Its recipe takes the settings that may change, such as moved paths."""
     assert plan.steps
-    present = [name for name in wanted_exports(folder.recipe()) if (folder.path / name).exists()]
+    earlier = folder.last_recipe()
+    present = [name for name in wanted_exports(earlier) if not is_incomplete(folder.path / name)]
     lacking = [name for name in wanted_exports(plan.recipe) if name not in present]
+    if not is_whole(folder.path / "tokenizer", trusts_unsealed=has_tokenizer(folder.path / "tokenizer")):
+        _write_tokenizer(plan, folder)
+    gone = f"{folder.path} no longer has the checkpoint of step {plan.steps}"
     if lacking and plan.steps in folder.checkpoint_steps():
         export_step(folder, plan.steps, folder.path, shop, plan.recipe, lacking)
-    elif "hf" in lacking and not folder.recipe().export.hf:
-        raise BadInput(f"export.hf: {folder.path} no longer has the checkpoint of step {plan.steps}; restore it")
+    elif "hf" in lacking and not earlier.export.hf:
+        raise BadInput(f"export.hf: {gone}; restore it")
+    elif lacking:
+        shop.display.warn(f"Files of {listing(f'{name}/' for name in lacking)} are missing or cut short, and {gone}.")
+    shop.warn([warning for name in EXPORTS for warning in changed_weights(folder.path / name)])
     if lacking or moved_inputs(folder, plan.recipe):
         folder.write_recipe(plan.recipe)
     length = "train.epochs" if plan.recipe.train.epochs else "train.steps"
     shop.display.say(f"The run in {folder.path} is finished. To go on, raise {length}.")
+
+
+def _write_tokenizer(plan: Plan, folder: RunFolder) -> None:
+    write_folder(folder.path / "tokenizer", plan.cast.tokenizer.pretrained.save_pretrained, folder.path / "exports")
 
 
 def start_training(plan: Plan, folder: RunFolder, shop: Workshop, record: Record, done: int) -> Job:
@@ -94,7 +108,7 @@ def start_training(plan: Plan, folder: RunFolder, shop: Workshop, record: Record
         start = starting.student_start(recipe, cast, kept, shop)
 
     folder.start(record, recipe, done)
-    write_folder(folder.path / "tokenizer", cast.tokenizer.pretrained.save_pretrained, folder.path / "exports")
+    _write_tokenizer(plan, folder)
     if kept:
         starting.write_kept(pruning, kept)
     elif not done:

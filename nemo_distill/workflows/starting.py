@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nemo_distill.hub import local_folder
+from nemo_distill.manifest import changed_weights
 from nemo_distill.models.architecture import Architecture
 from nemo_distill.models.hf_tensors import require_whole
 from nemo_distill.models.labels import head_order
@@ -37,6 +38,7 @@ def checkpoint_of(weights: Weights, shop: Workshop) -> Path:
         require_whole(folder, weights.shape, weights.key)
         shop.alone(f"Converting {weights.location}", f"{_MAKERS}:convert", folder, weights.shape, weights.key, draft)
 
+    shop.warn(changed_weights(weights.folder))
     return weights.folder if weights.is_nemo else _shared("converted", convert, weights.fingerprint(), weights.shape)
 
 

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from nemo_distill import manifest
+from nemo_distill.cli import main
 from tests.launch.runs import assert_identical
 from tests.trial import Trial
 
@@ -88,6 +89,32 @@ def test_what_cannot_be_made_again_is_named_with_a_remedy(whole, pair, tmp_path,
     flip_a_bit_of_the_largest_tensor(file := teacher / "weights" / "__0_0.distcp")
     assert Trial.of(tmp_path, pair.recipe(teacher={"weights": str(teacher)})).command("run") == 2
     assert f"{file} is damaged" in capsys.readouterr().err
+
+
+def test_a_finished_run_mends_its_results_and_names_changed_weights(whole, pair, tmp_path, capsys):
+    trial = Trial(tmp_path / "copy.yaml")
+    shutil.copytree(whole.path, trial.path)
+    names = ("hf/model.safetensors", "student/weights/__0_0.distcp", "tokenizer/tokenizer.json")
+    for harm, name in zip((purge, cut, zero), names, strict=True):
+        harm(trial.path / name)
+    assert main(["run", str(trial.path)]) == 0
+    assert all((trial.path / name).read_bytes() == (whole.path / name).read_bytes() for name in names)
+    assert [path.name for path in (trial.path / "exports").iterdir()] == ["replaced"]
+
+    zero(trial.path / names[0])
+    other = Trial.of(tmp_path, pair.recipe(student={"weights": str(trial.path / "hf")}))
+    assert main(["run", str(trial.path)]) == other.command("run") == 0
+    assert capsys.readouterr().out.count("model.safetensors is not as it was exported") == 2
+
+
+def test_a_link_to_a_missing_disk_is_named(whole, tmp_path, capsys):
+    trial = stopped_after(2, whole, tmp_path)
+    assert trial.command("export", "--to", trial.file) == 2
+    shutil.rmtree(trial.path / "checkpoints")
+    (trial.path / "checkpoints").symlink_to(tmp_path / "scratch")
+    assert trial.command("run") == 2
+    assert f"links to {tmp_path / 'scratch'}, which is missing" in capsys.readouterr().err
+    assert trial.rows() == whole.rows()
 
 
 @pytest.mark.parametrize("harm", [zero, purge])

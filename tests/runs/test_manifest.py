@@ -30,7 +30,7 @@ class Crash(Exception):
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)
 @given(NAMES, NAMES, NAMES, st.sampled_from([3, 5]), st.booleans(), st.integers(0, 8))
-def test_nothing_is_lost_but_our_own_unchanged_copy_of_the_same_step(
+def test_nothing_is_lost_but_our_own_unchanged_copy_of_the_same_model(
     tmp_path_factory, old, users, new, step, sealed, moves
 ):
     root = tmp_path_factory.mktemp("run")
@@ -39,6 +39,8 @@ def test_nothing_is_lost_but_our_own_unchanged_copy_of_the_same_step(
         manifest.seal(folder, 3)
     write(folder, users, "the user's")
     precious = {text for text in contents(folder) if "user" in text or step != 3 or not sealed}
+    if "model.safetensors" in (old & new) - users:  # other weights for the same step
+        precious = contents(folder)
 
     def replace():
         shutil.rmtree(root / "draft", ignore_errors=True)

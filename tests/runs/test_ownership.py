@@ -49,7 +49,8 @@ def test_export_hf_can_be_turned_off_and_on(pair, tmp_path):
     model = reference.load(trial.path / "hf")
     reference.assert_validation_equals(trial.rows("validation")[-1], model, reference.load(teacher), pair.rows)
     shutil.rmtree(teacher)
-    assert trial.command("export") == 0
+    assert trial.command("export") == trial.command("export") == 0
+    assert not (trial.path / "exports" / "step-0000002" / "exports").exists()
     for name in ("hf/model.safetensors", "adapter/adapter_model.safetensors"):
         assert (trial.path / "exports" / "step-0000002" / name).read_bytes() == (trial.path / name).read_bytes()
 
