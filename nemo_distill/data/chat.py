@@ -48,6 +48,8 @@ class ChatTemplate:
         self._added, self._marker = re.compile(added), re.compile(rf"\s*(?:{added})")
         self._final = re.compile(rf"(?:{added})\Z")
         asked, prompted = self.render([_QUESTION]), self.render([_QUESTION], prompt=True)
+        self.opening_tokens = set(self._added.findall(prompted))
+        """Added tokens that a prompt holds."""
         self.has_generation_prompt = prompted != asked
         self.generation_prompt = prompted[shared_start(prompted, asked) :]
         _, found, self._after_last = self.render([_QUESTION, _ANSWER]).partition(MARK)
@@ -105,8 +107,17 @@ class ChatTemplate:
         turns = (_ANSWER | {"content": "!"}, self._call)
         return next((key for turn in turns for key in REASONING_KEYS if MARK in self._tried(turn | {key: MARK})), None)
 
+    @functools.cached_property
+    def _doubles_tags(self) -> bool:
+        """Whether it writes empty reasoning before an answer that brings its own in tags."""
+        return self._tried(_ANSWER | {"content": f"{THINK}!{THOUGHT}{MARK}"}).count(THOUGHT) > 1
+
     def message(self, turn: Turn, move_reasoning: bool = True) -> Message:
         """A turn with its reasoning and its calls as this template reads them."""
+        is_inline = turn.role == "assistant" and turn.content.lstrip().startswith(THINK) and THOUGHT in turn.content
+        if move_reasoning and is_inline and not turn.reasoning and self._doubles_tags and self.reasoning_key:
+            thoughts, _, answer = turn.content.lstrip().removeprefix(THINK).partition(THOUGHT)
+            turn = Turn(turn.message | {"content": answer.lstrip()}, thoughts.strip())
         message = turn.message
         if move_reasoning and turn.reasoning and (key := self.reasoning_key) and not message.get(key):
             message = message | {key: turn.reasoning}

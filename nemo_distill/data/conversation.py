@@ -60,7 +60,11 @@ def _note_lost(conversation: Conversation, text: str, spans: dict[int, Span], re
         raise ValueError(
             "the chat template drops this row's tool calls; set data.chat_template to one that writes them"
         )
-    for kind in lost | survival.lost_from_prompts(turns, text, spans, conversation.arguments.get("tools")):
+    lost |= survival.lost_from_prompts(turns, text, spans, conversation.arguments.get("tools"))
+    if survival.RESULTS in lost and survival.has_results_in_answers(turns, text, spans):
+        lost.remove(survival.RESULTS)
+        reading.notes.add((Notice.RESULTS_TRAINED, ""))
+    for kind in lost:
         reading.notes.add((Notice.REASONING, "") if kind == survival.REASONING else (Notice.DROPPED, kind))
 
 

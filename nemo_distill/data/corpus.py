@@ -168,13 +168,14 @@ def _validation(data: Data, opened: _Opened, rules: Rules) -> tuple[Split, list[
 def _end_tokens(opened: _Opened, maker: RowMaker) -> list[int]:
     counts: collections.Counter[int] = collections.Counter()
     for _, rows in opened:
-        if isinstance(rows, store.Store):
-            counts += rows.end_tokens
-            continue
-        seen = range(min(len(rows), _ENDS_SEEN))
+        own: collections.Counter[int] = collections.Counter(rows.end_tokens if isinstance(rows, store.Store) else ())
+        seen = range(0 if isinstance(rows, store.Store) else min(len(rows), _ENDS_SEEN))
         for row in seen:
             last = rows.column("tokens", row)[-1:].astype(np.int64)
-            counts.update(dict.fromkeys(maker.endings.of(last), len(rows) // len(seen)))
+            own.update(dict.fromkeys(maker.endings.of(last), len(rows) // len(seen)))
+        for token, count in own.items():
+            if maker.num_labels or maker.endings.is_taught(token, count / len(rows)):
+                counts[token] += count
     return [token for token, _ in counts.most_common()]
 
 

@@ -6,6 +6,7 @@ from nemo_distill.data.tokenizer import Tokenizer
 from nemo_distill.data.turns import THINK, THOUGHT
 from nemo_distill.recipe.data import Data
 
+_LEAST_SHARE = 0.1
 _MOST_SPACE = 2  # tokens of white space that other trainers' masks take in after the end token
 
 
@@ -15,24 +16,30 @@ class Endings:
         tokens, template = pretrained.added_tokens_decoder, usable_template(tokenizer, data)
         self.added = {number for number, token in tokens.items() if token.content.strip()}
         ends = template.end_tokens if template else []
-        inner = template.inner_tokens if template else {THINK, THOUGHT}
+        others = template.inner_tokens | template.opening_tokens if template else {THINK, THOUGHT}
+        others |= {pretrained.bos_token}
+        self._of_turns = sorted(number for number in self.added if tokens[number].content in ends)
         self._ends = {
-            number
-            for number in self.added
-            if tokens[number].content in ends or (tokens[number].special and tokens[number].content not in inner)
+            number for number in self.added if tokens[number].special and tokens[number].content not in others
         }
         if "unk" in str(pretrained.unk_token).lower():  # Some tokenizers name their end of text as unknown too.
             self._ends.discard(pretrained.unk_token_id)
-        self._ends |= {pretrained.eos_token_id} - {None}
+        self._known = {*self._of_turns, pretrained.eos_token_id} - {None}
+        self._ends |= self._known
         self._is_space: dict[int, bool] = {}
 
     def of(self, labels: Array) -> list[int]:
-        """The end token of each stretch of targets that has one."""
+        """The end token of each stretch of targets that has one, and those of turns within a stretch."""
         is_target = labels != NO_TARGET
         lasts = (is_target[:-1] > is_target[1:]).nonzero()[0].tolist()
         lasts += [len(labels) - 1] if len(labels) and is_target[-1] else []
         found = (self._ending(labels[max(last - _MOST_SPACE, 0) : last + 1].tolist()) for last in lasts)
-        return [token for token in found if token is not None]
+        ends = [token for token in found if token is not None]
+        return ends + [token for token in self._of_turns if token not in ends and token in labels]
+
+    def is_taught(self, token: int, share: float) -> bool:
+        """Of a token that ends this share of a source's rows. A block of ids may be cut after any special token."""
+        return token in self._known or share >= _LEAST_SHARE
 
     def _ending(self, tokens: list[int]) -> int | None:
         for token in reversed(tokens):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import glob
+import os
 import re
 from pathlib import Path
 
@@ -52,8 +53,13 @@ def files_of(source: Source, default_split: str) -> Files:
         _choose_split(Path(location), files, source.split, default_split)
     if default_split == "train" and not source.split:
         words = {file: {_KINDS.get(word) for word in re.findall("[a-z]+", file.name.lower())} for file in files.read}
-        if any("train" in found for found in words.values()):
-            files.held_out = [file for file, found in words.items() if found - {None} and "train" not in found]
+        has_train, root = any("train" in found for found in words.values()), os.path.commonpath(files.read)
+        files.held_out = [
+            file
+            for file, found in words.items()
+            if (has_train and found - {None} and "train" not in found)
+            or _kind(_splits_of(file.relative_to(root))) in ("validation", "test")
+        ]
     return files
 
 

@@ -25,6 +25,11 @@ class Notice(enum.Enum):
         "writes them"
     )
     REASONING = "{has} reasoning that the chat template drops{first}; to train on it, set data.reasoning: keep"
+    NO_ANSWER = "{has} a turn with reasoning but no answer, which is not trained{first}; finish the turn, or remove it"
+    RESULTS_TRAINED = (
+        "{has} tool results that the chat template writes inside an answer, so they are trained{first}; set "
+        "data.chat_template to one that gives them a turn"
+    )
     ARGUMENTS = (
         "{has} chat_template_kwargs that the chat template does not read: {names}{first}; remove them, or set "
         "data.chat_template"
@@ -42,6 +47,10 @@ class Notice(enum.Enum):
     BARE_QUOTES = (
         "{has} a quote that is read as text, as it encloses no cell of its line{first}; set the source's `quotes` to "
         "false if all quotes are text, or to true if cells span lines"
+    )
+    ABOVE_HEADER = (
+        "{is} under a header at {names}, and the lines above that are not read, though they have all its cells{first}; "
+        "if the true header stands higher, name its columns in the source's `fields`"
     )
     UNWANTED = (
         "{is} skipped, as a false {names} marks an answer to avoid{first}; if the column means something else, name it "

@@ -12,7 +12,7 @@ from nemo_distill.data.turns import THINK, THOUGHT, Turn
 Piece = tuple[str, str]
 """What it is, and its text."""
 
-REASONING = "reasoning"
+REASONING, RESULTS = "reasoning", "tool results"
 _CONTENT = {"system": "the system text", "developer": "the system text", "user": "questions", "assistant": "answers"}
 _SPACE = re.compile(r"\s+")
 _SWITCHES = re.compile(r"/(?:no_?)?think\b")  # Templates act on these, and then leave them out.
@@ -40,7 +40,7 @@ def _pieces(turn: Turn) -> list[Piece]:
         thoughts, _, content = content.rpartition(THOUGHT)
         pieces += [(REASONING, part) for part in thoughts.replace(THINK, THOUGHT).split(THOUGHT)]
     parts = content.split(THINK) if turn.role == "assistant" else _SWITCHES.split(content)
-    pieces = [(_CONTENT.get(turn.role, "tool results"), part) for part in parts] + pieces
+    pieces = [(_CONTENT.get(turn.role, RESULTS), part) for part in parts] + pieces
     for function in (call["function"] for call in turn.calls):
         pieces.append(("tool calls", str(function["name"])))
         pieces += [("arguments of tool calls", leaf) for leaf in leaves(from_json(function["arguments"]))]
@@ -70,6 +70,16 @@ def _strike(pieces: list[Piece], text: str) -> tuple[list[Piece], str]:
 
 def lost_from_answer(turn: Turn, text: str) -> set[str]:
     return {kind for kind, _ in _strike(_pieces(turn), text)[0]}
+
+
+def has_results_in_answers(turns: list[Turn], text: str, spans: dict[int, Span]) -> bool:
+    """Whether a tool's result lies in the answer that called for it."""
+    for index, (start, end) in spans.items():
+        results = [piece for turn in turns[index + 1 : index + 2] for piece in _pieces(turn) if piece[0] == RESULTS]
+        rest = _strike(_pieces(turns[index]), text[start:end])[1]
+        if _strike(results, rest)[1] != rest:
+            return True
+    return False
 
 
 def lost_from_prompts(turns: list[Turn], text: str, spans: dict[int, Span], tools: Any) -> set[str]:

@@ -36,6 +36,12 @@ def _find_header(path: Path, wanted: Collection[str], preferred: str) -> tuple[i
     )
 
 
+def _follows_a_row(path: Path, line: int, delimiter: str, width: int) -> bool:
+    """Then what looks like the header may be a row, one of whose cells is the name of a column."""
+    above = [text for number, text in itertools.islice(read_lines(path), line) if number == line - 1]
+    return width > 1 and sum(bool(cell.strip()) for cell in next(csv.reader(above, delimiter=delimiter), [])) == width
+
+
 class _Cells:
     """A file's rows as cells. In a TSV file a quote may be plain text, which shows where it encloses no cell."""
 
@@ -45,7 +51,7 @@ class _Cells:
         self._dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced, "quoting": quoting}
         self._taken: list[tuple[int, str]] = []
         self._again: collections.deque[tuple[int, str]] = collections.deque()
-        self.line = 0
+        self.line = self._bare_until = 0
 
     def _feed(self) -> Iterator[str]:
         while numbered := self._again.popleft() if self._again else next(self._lines, None):
@@ -54,7 +60,7 @@ class _Cells:
             yield numbered[1]
 
     def _is_row(self, text: str, width: int) -> bool:
-        return text.count(self._delimiter) == width - 1 and not text.startswith(self._delimiter)
+        return text.count(self._delimiter) == width - 1 and bool(text.partition(self._delimiter)[0].strip())
 
     def next(self, width: int = 0) -> tuple[list[str] | None, bool]:
         """The next row's cells, and whether its quotes were taken for text, to get the `width` of the header."""
@@ -64,7 +70,8 @@ class _Cells:
             lines = [text for _, text in self._taken if text.strip()]
             joins_rows = len(lines) > 1 and width > 1 and all(self._is_row(text, width) for text in lines)
             if not (self._may_be_bare and joins_rows):
-                return cells, False
+                return cells, self.line <= self._bare_until
+            self._bare_until = self._taken[-1][0]
         except csv.Error:
             if not (self._may_be_bare and self._is_row(self._taken[0][1], width)):
                 raise
@@ -84,6 +91,7 @@ def read_delimited(path: Path, fields: dict[str, str], tabs: bool, quotes: bool 
         if repeated := [name for name in header if name and header.count(name) > 1]:
             raise BadInput(f"{path}:{start}: the column {repeated[0]!r} appears twice; rename one")
         named = max(index for index, name in enumerate(header) if name) + 1
+        notes = {(Notice.ABOVE_HEADER, f"line {start}")} if _follows_a_row(path, start, delimiter, named) else set()
         while (row := reader.next(len(header)))[0] is not None:
             cells, is_bare = row[0], row[1]
             if any(cell.strip() for cell in cells):
@@ -91,7 +99,7 @@ def read_delimited(path: Path, fields: dict[str, str], tabs: bool, quotes: bool 
                     raise csv.Error(f"{len(cells)} cells under a header of {len(header)}")
                 pairs = ((name, cell) for name, cell in zip(header, cells, strict=False) if name or cell.strip())
                 record = Noted((name, _parsed(cell) if name in structured else cell) for name, cell in pairs)
-                record.notes = frozenset({(Notice.BARE_QUOTES, "")} if is_bare else ())
+                record.notes = frozenset(notes | {(Notice.BARE_QUOTES, "")} if is_bare else notes)
                 yield reader.line, record
     except csv.Error as error:
         remedy = f'put a cell that holds {delimiter!r} or a quote in quotes, with its own quotes doubled ("")'

@@ -144,9 +144,10 @@ def _add_part(turn: Turn, part: Any, results: list[Turn], reading: Reading) -> N
 
 
 def _are_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(
-        isinstance(part, str) or (isinstance(part, dict) and ("text" in part or _PART.search(str(part.get("type")))))
-        for part in content
+    """Of a tool's result. Any other list is the JSON that the tool returned."""
+    parts = content if isinstance(content, list) else []
+    return bool(parts) and all(
+        isinstance(part, dict) and (part.keys() == {"text"} or _PART.search(str(part.get("type")))) for part in parts
     )
 
 
@@ -205,6 +206,8 @@ def _turns(given: Message, reading: Reading) -> list[Turn]:
         reading.notes.add((Notice.NO_CONTENT, ""))
     if len(keys) > ("role" in keys):
         _read_keys(turn, keys, reading)
+    if turn.reasoning and turn.weight and not turn.is_target:
+        reading.notes.add((Notice.NO_ANSWER, ""))
     is_only_results = results and not turn.content.strip() and not turn.calls
     return results if is_only_results else [turn, *results] if role == "assistant" else [*results, turn]
 
@@ -214,7 +217,7 @@ def _read_keys(turn: Turn, keys: Message, reading: Reading) -> None:
     if turn.role == "assistant":
         turn.weight = _weight(keys, reading)
     for key, value in keys.items():
-        if key in ("role", "content", "tool_call_id") or is_empty(value):
+        if key in ("role", "content", "tool_call_id") or is_empty(value) or (key, value) == ("type", "message"):
             continue
         if turn.role != "assistant" and key in _WEIGHT_KEYS:
             if _factor(value) != 0:

@@ -58,9 +58,11 @@ def require_forms(records: Iterable[tuple[int, Record]], origin: str) -> None:
 
 def wording_of(reading: Reading, form: str, has_template: bool) -> Plain | Segments | Conversation:
     if form == "text":
+        if reading.first(*_PROMPTS) and (answer_name := reading.first(*_ANSWERS)):  # The prompt is then trained too.
+            reading.notes.add((Notice.COLUMNS, reading.column(answer_name)))
         return Plain("", reading.text("text"), is_document=True)
     if form == "segments":
-        return _segments(from_json(reading.take("segments")) or [])
+        return _segments(from_json(reading.take("segments")) or [], reading)
     if form in _CONVERSATIONS:
         turns = _conversation(reading, form)
     else:
@@ -89,11 +91,13 @@ def unwanted_by(reading: Reading) -> str | None:
     return None
 
 
-def _segments(given: Any) -> Segments:
+def _segments(given: Any, reading: Reading) -> Segments:
     if not isinstance(given, list) or not all(
         isinstance(one, dict) and isinstance(one.get("text"), str) and one.get("label") in (0, 1) for one in given
     ):
         raise ValueError('`segments` must be a list of parts such as {"label": true, "text": "..."}')
+    for key in {key for one in given for key in one if not is_empty(one[key])} - {"text", "label"}:
+        reading.note_key(key)
     return Segments([(encodable(one["text"]), bool(one["label"])) for one in given])
 
 

@@ -8,7 +8,7 @@ import torch
 from nemo_distill.data.tokenizer import load_pretrained
 from nemo_distill.models import lora, nemo_files, weights
 from nemo_distill.models.gpt import whole_gpt
-from nemo_distill.models.hf_files import write_adapter, write_hf
+from nemo_distill.models.hf_files import write_adapter, write_hf, write_tokens
 from nemo_distill.plan.job import Export
 
 
@@ -35,6 +35,14 @@ def export_student(export: Export, names: Sequence[str], to: Path) -> None:
     if "adapter" in names:
         assert settings
         if export.writes_base:
-            write_hf(to / "adapter" / "base", shape, lora.without_adapters(trained), recipe.task, tokenizer)
+            write_hf(
+                to / "adapter" / "base",
+                shape,
+                lora.without_adapters(trained),
+                recipe.task,
+                tokenizer,
+                export.end_tokens,
+            )
         (to / "adapter").mkdir(exist_ok=True)
+        write_tokens(to / "adapter", shape, tokenizer, export.end_tokens)
         write_adapter(to / "adapter", *lora.as_peft(trained, shape, settings, export.base, export.revision))

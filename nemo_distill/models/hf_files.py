@@ -70,6 +70,17 @@ def _follow_umask(config: Path) -> None:
             shutil.copymode(config, file)
 
 
+def write_tokens(folder: Path, shape: Architecture, tokenizer: Any, end_tokens: Sequence[int]) -> dict[str, Any]:
+    """The tokenizer and the generation config. Returns the special ids."""
+    exported = hf_tokens.exported_tokenizer(tokenizer, shape, end_tokens)
+    hf_tokens.save_tokenizer(exported, folder)
+    ids = hf_tokens.token_ids(shape, tokenizer, exported, end_tokens)
+    if not shape.num_labels:
+        generation = hf_tokens.generation_config(shape, ids, max(tokenizer.get_vocab().values()) + 1)
+        write_json(folder / "generation_config.json", generation | {"transformers_version": _TRANSFORMERS_VERSION})
+    return ids
+
+
 def write_hf(
     folder: Path, shape: Architecture, tensors: Tensors, task: str, tokenizer: Any, end_tokens: Sequence[int] = ()
 ) -> None:
@@ -77,14 +88,9 @@ def write_hf(
     named = hf_named(tensors, shape)
     folder.mkdir(parents=True, exist_ok=True)
     save_torch_state_dict(named, folder, metadata={"format": "pt"})
-    exported = hf_tokens.exported_tokenizer(tokenizer, shape, end_tokens)
-    hf_tokens.save_tokenizer(exported, folder)
-    ids, version = hf_tokens.token_ids(shape, tokenizer, exported, end_tokens), _TRANSFORMERS_VERSION
+    ids, version = write_tokens(folder, shape, tokenizer, end_tokens), _TRANSFORMERS_VERSION
     dtypes = dict.fromkeys(("dtype", "torch_dtype"), str(named[HF_EMBEDDING].dtype).removeprefix("torch."))
     write_json(folder / "config.json", hf_config(shape, task) | ids | dtypes | {"transformers_version": version})
-    if not shape.num_labels:
-        generation = hf_tokens.generation_config(shape, ids, max(tokenizer.get_vocab().values()) + 1)
-        write_json(folder / "generation_config.json", generation | {"transformers_version": version})
     _follow_umask(folder / "config.json")
 
 

@@ -24,6 +24,9 @@ TEMPLATES = {
     "last-thought": _template(
         "{% if " + _LAST + " %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}" + _CALLS, _TOOLS
     ),
+    "always-thinking": _template(
+        "{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    ),
     "stripping": _template("{{ m.content.split('</think>')[-1] }}", prompt="<turn>assistant:<think>"),
     "channels": _template(
         "{{ m.thinking + '<end>' if " + _LAST + " and m.thinking }}{{ m.content }}",

@@ -10,7 +10,7 @@ from nemo_distill.data import answers
 from nemo_distill.data.chat import ChatTemplate, end_of_turn_tokens
 from nemo_distill.data.forms import RowMaker
 from nemo_distill.recipe.data import Data
-from tests.data.samples import calling, marked, noted, row_of, say, targets
+from tests.data.samples import byte_tokenizer, calling, marked, noted, row_of, say, targets
 from tests.data.templates import TEMPLATES, WITH_CALLS
 
 TOOLS = [{"type": "function", "function": {"name": "sow", "description": "Sows seeds."}}]
@@ -214,3 +214,31 @@ def test_a_row_is_counted_exactly_if_a_piece_is_not_in_its_tokens(under, drawn, 
     answered = json.dumps([turn for turn in record["messages"] if turn["role"] == "assistant"])
     assert all((piece in learnt) == (piece in answered) for piece in pieces if piece in text)
     assert not (keep and "REASONING" in noted(row))
+
+
+def test_reasoning_in_tags_is_not_given_a_second_pair(under):
+    tokenizer = under("always-thinking")
+    inline, apart = (row_of(tokenizer, {"messages": turns}) for turns in (INLINE, THOUGHTS))
+    assert targets(tokenizer, inline) == targets(tokenizer, apart) == [f"<think>r{n}</think>a{n}<end>" for n in (1, 2)]
+    assert noted(inline) == []
+
+
+def test_reasoning_without_an_answer_is_counted(under):
+    cut_off = [*THOUGHTS[:3], say("assistant", "", reasoning_content="r2", type="message")]
+    assert noted(row_of(under("faithful"), {"messages": cut_off})) == ["NO_ANSWER"]
+
+
+@pytest.mark.parametrize("result", [[], ["rye", "oats"], [{"id": 3, "text": "rye"}, {"id": 4, "text": "oats"}]])
+def test_a_list_from_a_tool_is_written_as_json(under, result):
+    row = row_of(under("faithful"), {"messages": [*AGENT[:2], say("tool", result), AGENT[3]]})
+    assert f"<turn>tool:{json.dumps(result)}<end>" in marked(under("faithful"), row)
+
+
+def test_a_result_inside_an_answer_is_counted(tmp_path):
+    template = (
+        "{% for m in messages %}{% if m.role != 'tool' %}<turn>{{ m.role }}:{% for c in m.tool_calls %}"
+        "{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+        "{{ loop.nextitem.content if m.tool_calls and not loop.last }}{{ m.content }}<end>{% endif %}{% endfor %}"
+    )
+    turns = [AGENT[0], AGENT[1] | {"content": "Wait."}, *AGENT[2:4]]
+    assert noted(row_of(byte_tokenizer(tmp_path, template), {"messages": turns})) == ["RESULTS_TRAINED"]

@@ -13,7 +13,7 @@ from nemo_distill.data.forms import RowMaker
 from nemo_distill.errors import BadInput
 from nemo_distill.recipe.data import Data
 from nemo_distill.report.rows import show_data
-from tests.data.samples import EOS, answer, jsonl, prepared, read, say, texts
+from tests.data.samples import BOS, EOS, answer, jsonl, prepared, read, say, texts
 
 
 @pytest.fixture
@@ -115,10 +115,37 @@ def test_bare_quotes_in_a_tsv_file_do_not_join_rows(said, tmp_path):
         'prompt\tcompletion\nq\t"open\nz\tclose"\ny\t"two\nlines"\nx\t"Hi," I said\n'
     )
     assert [row["completion"] for row in read(path)] == ['"open', 'close"', "two\nlines", '"Hi," I said']
-    assert re.fullmatch(r"a\.tsv: 2 of 4 rows have a quote that is read as text.*a\.tsv:2\)", *said(str(path)))
+    assert re.fullmatch(r"a\.tsv: 3 of 4 rows have a quote that is read as text.*a\.tsv:2\)", *said(str(path)))
     path.write_text('prompt\tcompletion\nq\t"open\nz\tclose"\n"y"\tx\n')
     assert [list(row.values()) for row in read(path, quotes=True)] == [["q", "open\nz\tclose"], ["y", "x"]]
     assert [list(row.values()) for row in read(path, quotes=False)] == [["q", '"open'], ["z", 'close"'], ['"y"', "x"]]
+
+
+def test_an_indented_line_stays_in_its_quoted_cell(said, tmp_path):
+    (path := tmp_path / "a.tsv").write_text('prompt\tcompletion\nloop\t"while x:\n  \tpass"\n')
+    assert (read(path), said(str(path))) == ([{"prompt": "loop", "completion": "while x:\n  \tpass"}], [])
+
+
+def test_a_row_that_looks_like_a_header_is_named(said, tmp_path):
+    (path := tmp_path / "a.csv").write_text("line,genre\nOde,poem\nMemo,text\nPsalm,song\n")
+    assert any("is under a header at line 3" in sentence for sentence in said(str(path)))
+    path.write_text("Survey of May,\ntext,label\nPsalm,\n")
+    assert said(str(path)) == []
+
+
+def test_an_answer_beside_a_text_that_holds_it_is_counted(said, tmp_path):
+    row = {"query": "Which tree has acorns on it?", "response": "The oak has acorns on it."}
+    path = jsonl(tmp_path / "a.jsonl", [row | {"text": " ".join(row.values())}])
+    assert said(path) == ["a.jsonl: 1 of 1 rows has columns that are not used: `response` (first at a.jsonl:1)"]
+    assert said({"path": path, "ignore": ["response"]}) == []
+    segment = {"label": True, "text": "Oak.</s>", "weight": 0.1}
+    assert "`weight`" in said(jsonl(tmp_path / "b.jsonl", [{"segments": [segment]}]))[0]
+
+
+@pytest.mark.parametrize("names", [("en/train/0.jsonl", "en/test/0.jsonl"), ("sft.jsonl", "test.jsonl")])
+def test_a_test_split_that_a_glob_takes_in_is_named(said, tmp_path, names):
+    (warning,) = said(folder_of(tmp_path / "set", *names) + "/**/*.jsonl")
+    assert "1 of 2 files is trained on, though named as held out" in warning
 
 
 def test_a_repeated_key_and_an_unnamed_column_are_counted(said, tmp_path):
@@ -142,3 +169,12 @@ def test_the_end_tokens_are_those_of_the_training_rows_by_frequency(under, tmp_p
     validation = jsonl(tmp_path / "b.jsonl", [{"input_ids": [1, 258]}])
     corpus = prepared(tokenizer, jsonl(tmp_path / "a.jsonl", rows), validation=validation)
     assert corpus.end_tokens == [end, returned, EOS]
+
+
+def test_a_cut_is_no_end_and_a_turn_of_rendered_text_has_one(under, tmp_path):
+    tokenizer = under("bare")
+    turn, end, returned = (tokenizer.vocabulary[token] for token in ("<turn>", "<end>", "<return>"))
+    blocks = [{"input_ids": [1, 2, last]} for last in (returned, *[BOS, turn, 3] * 4)]
+    assert prepared(tokenizer, jsonl(tmp_path / "a.jsonl", blocks), seq_length=8).end_tokens == []
+    rendered = [{"text": "<turn>user:q<end><turn>assistant:a<end>"}] * 30
+    assert prepared(tokenizer, jsonl(tmp_path / "b.jsonl", rendered)).end_tokens == [EOS, end]

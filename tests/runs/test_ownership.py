@@ -48,6 +48,8 @@ def test_export_hf_can_be_turned_off_and_on(pair, tmp_path):
     trial.run("train.steps=2")
     model = reference.load(trial.path / "hf")
     reference.assert_validation_equals(trial.rows("validation")[-1], model, reference.load(teacher), pair.rows)
+    for name in ("generation_config.json", "tokenizer_config.json"):
+        assert (trial.path / "adapter" / name).read_bytes() == (trial.path / "hf" / name).read_bytes()
     shutil.rmtree(teacher)
     assert trial.command("export") == trial.command("export") == 0
     assert not (trial.path / "exports" / "step-0000002" / "exports").exists()
