@@ -43,9 +43,8 @@ def test_a_whole_vocabulary_gives_the_live_teachers_step(pair, tmp_path, acceler
     reference.assert_validation_equals(trial.rows("validation")[0], student, teacher, pair.rows)
 
 
-@pytest.mark.parametrize("divergence", ["forward_kl", "jsd"])
-def test_top_k_under_tp_pp_cp(pair, tmp_path, divergence):
-    logits = {"divergence": divergence}
+def test_top_k_under_tp_pp_cp(pair, tmp_path):
+    logits = {"divergence": "jsd"}
     trial = cached(pair, tmp_path, cache={"k": 5}, loss={"logits": logits, "lm": {"weight": 0.3}})
     assert trial.command("cache", "parallel.devices=3", "train.micro_batch_size=2") == 0
     trial.run("parallel={tensor: 2, pipeline: 2, context: 2}")

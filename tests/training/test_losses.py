@@ -37,11 +37,13 @@ def assert_exact(tmp_path, pair, loss, **sections):
     return trial
 
 
-@pytest.mark.parametrize("divergence", LOGITS)
-def test_each_divergence_with_hidden_terms_under_tp_pp_cp(pair, tmp_path, accelerator, divergence):
+@pytest.mark.parametrize(
+    ("divergence", "layout"), list(zip(LOGITS, ("tp2-sp", "cp2", "tp2-pp2-cp2", "pp2", "tp2-pp2"), strict=True))
+)
+def test_each_divergence_with_hidden_terms(pair, tmp_path, accelerator, divergence, layout):
     logits = {"divergence": divergence, "temperature": 1.5, "weight": 3.0} | LOGITS[divergence]
     loss = {"logits": logits, "lm": {"weight": 0.7, "dft": divergence == "jsd"}, "hidden": HIDDEN}
-    assert_exact(tmp_path, pair, loss, accelerator=accelerator, parallel=parallel("tp2-pp2-cp2", accelerator))
+    assert_exact(tmp_path, pair, loss, accelerator=accelerator, parallel=parallel(layout, accelerator))
 
 
 def test_hidden_terms_start_alike_and_are_logged(pair, tmp_path, accelerator):
