@@ -90,9 +90,9 @@ def seal(folder: Path, step: int | None = None) -> None:
     write_json(folder / NAME, {"format": FORMAT, "step": step, "files": files})
 
 
-def require_undamaged(folder: Path, prefix: str = "") -> None:
-    """Checks the files whose relative names start with `prefix`. A folder without a manifest passes."""
-    if (manifest := Manifest.of(folder)) and (damage := manifest.damage(folder, prefix)):
+def require_undamaged(folder: Path) -> None:
+    """A folder without a manifest passes."""
+    if (manifest := Manifest.of(folder)) and (damage := manifest.damage(folder)):
         raise damage
 
 

@@ -9,7 +9,7 @@ from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 
 from nemo_distill.errors import BadInput, listing
-from nemo_distill.manifest import require_undamaged
+from nemo_distill.manifest import Manifest
 from nemo_distill.models.checkpoint_files import METADATA, pieces_of
 from nemo_distill.portable.checked_reading import checked, damage_in
 
@@ -33,9 +33,15 @@ def stored_tensors(checkpoint: Path) -> dict[str, Any]:
 
 
 def _content_metadata(checkpoint: Path) -> Any:
-    """Checks the small files of `weights/` on the way. An export's `context/` is the user's to edit."""
-    if torch.distributed.get_rank() == 0:
-        require_undamaged(checkpoint, "weights/")
+    """Checks the small files of `weights/` first. An export's `context/` is the user's to edit. All ranks call it.
+
+    One rank checks, to spare the file system. The others wait for its finding, so that all name the same file.
+    """
+    manifest = Manifest.of(checkpoint) if torch.distributed.get_rank() == 0 else None
+    found: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(found, manifest and manifest.damage(checkpoint, "weights/"))
+    if found[0]:
+        raise found[0]
     with damage_in(checkpoint / "weights"):
         return dist_checkpointing.load_content_metadata(str(checkpoint / "weights"))
 

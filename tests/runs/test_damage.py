@@ -1,11 +1,15 @@
 """What is stored is checked as it is read. What can be made again is, and the rest is named."""
 
+import os
 import shutil
 
 import pytest
 
 from nemo_distill import manifest
 from nemo_distill.cli import main
+from nemo_distill.errors import Damaged
+from nemo_distill.launch.rank import open_store
+from tests import in_rank
 from tests.launch.runs import assert_identical
 from tests.trial import Trial
 
@@ -73,6 +77,25 @@ def test_a_run_goes_back_to_the_checkpoint_before_a_damaged_one(
     shown = capsys.readouterr().out
     assert f"{name} is damaged" in shown and f"goes back to step {step - 1}" in shown
     assert (trial.path / "checkpoints" / f"step-{step:07d}.damaged").is_dir()
+
+
+def what_each_rank_names(checkpoint):
+    import torch
+
+    from nemo_distill.models.weights import read_into
+
+    torch.distributed.init_process_group("gloo", store=open_store(), rank=int(os.environ["RANK"]), world_size=2)
+    with pytest.raises(Damaged) as caught:
+        read_into([], checkpoint)
+    named = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(named, caught.value.file)
+    return named
+
+
+def test_all_ranks_name_the_same_damaged_file(whole, tmp_path):
+    checkpoint = shutil.copytree(whole.folder.checkpoint(2), tmp_path / "checkpoint")
+    cut(file := checkpoint / "weights" / "common.pt")
+    assert in_rank.run(tmp_path, "tests.runs.test_damage:what_each_rank_names", checkpoint, ranks=2) == [file, file]
 
 
 def test_what_cannot_be_made_again_is_named_with_a_remedy(whole, pair, tmp_path, capsys):
