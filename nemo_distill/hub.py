@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 
 from nemo_distill.errors import BadInput, listing
-from nemo_distill.recipe.values import HUB
 from nemo_distill.storage import digest, home, write_file, write_json
 
+HUB = "hf://"
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 
 

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 import yaml
 
 from nemo_distill.cli import main
-from nemo_distill.models.hf_tensors import mappings
+from nemo_distill.hf.tensors import mappings
 from nemo_distill.portable.stack import without_unified_memory
 from nemo_distill.runs.folder import RunFolder
 
@@ -38,12 +38,12 @@ def unstacked(tensors, name):
     return tensors[key][indices]
 
 
-def by_hf_name(tensors, shape):
+def by_hf_name(tensors, arch):
     named = {}
-    for mapping in mappings(shape, shape.family):
+    for mapping in mappings(arch, arch.family):
         tensor = unstacked(tensors, mapping.ours)
         is_vocabulary = mapping.theirs[0] in ("model.embed_tokens.weight", "lm_head.weight")
-        named |= mapping.parted(tensor[: shape.vocab_size] if is_vocabulary else tensor, shape)
+        named |= mapping.parted(tensor[: arch.vocab_size] if is_vocabulary else tensor, arch)
     return named | {key: tensor for key, tensor in tensors.items() if key.startswith("projections.")}
 
 

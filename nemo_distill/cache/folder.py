@@ -14,12 +14,13 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from nemo_distill.arithmetic import ceil_div
 from nemo_distill.cache import entries
 from nemo_distill.data.batches import PerTarget
 from nemo_distill.data.sequences import Sequence
 from nemo_distill.errors import BadInput, listing
-from nemo_distill.models.architecture import Architecture
 from nemo_distill.recipe.comparison import OF_FIRST_READER, describe_change, differences, is_among
+from nemo_distill.specs.architecture import Architecture
 from nemo_distill.storage import digest, digest_content, digest_files, read_versioned, write_file, write_json
 
 FORMAT = 1
@@ -31,8 +32,8 @@ _FEWEST_SHARDS = 16  # so that a small cache, too, loses little to an interrupti
 
 
 def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
-    shape = Architecture(**settings["teacher"]["architecture"]).spelt_out()
-    return settings | {"teacher": settings["teacher"] | {"architecture": shape.model_dump(mode="json")}}
+    arch = Architecture(**settings["teacher"]["architecture"]).spelt_out()
+    return settings | {"teacher": settings["teacher"] | {"architecture": arch.model_dump(mode="json")}}
 
 
 @dataclasses.dataclass
@@ -50,7 +51,7 @@ class TeacherCache:
         )
 
     def shard_count(self, split: str) -> int:
-        return -(-self.sequences(split) // self.shard_size(split))
+        return ceil_div(self.sequences(split), self.shard_size(split))
 
     @functools.cached_property
     def _files(self) -> dict[str, Path]:

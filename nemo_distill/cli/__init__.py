@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = next(iter(sys.argv[1:] if arguments is None else arguments), None)
     try:
         with stoppable() if command in _RESUMABLE else contextlib.nullcontext():
-            from nemo_distill.cli.app import app  # only now, so that an early signal finds its handler
+            from nemo_distill.cli.commands import app  # only now, so that an early signal finds its handler
 
             app(arguments, prog_name="nemo-distill")
     except SystemExit as end:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
+from nemo_distill.arithmetic import round_up
 from nemo_distill.data.rows import NO_TARGET, Array
 from nemo_distill.data.sequences import Segment, Sequence
 
@@ -22,11 +23,22 @@ PerTarget = dict[str, Array]
 class MicroBatch:
     tokens: Array  # [T]
     positions: Array  # [T]
-    boundaries: list[int]  # where each span of attention starts, and T
-    target_places: Array  # [N], in the stream
+    cu_seqlens: list[int]  # where each span of attention starts, and T
+    target_indices: Array  # [N], in the stream
     per_target: PerTarget  # `labels`, `weights` and `channels` [N] at least
     token_count: int  # without padding
-    sequence_lengths: list[int] = dataclasses.field(default_factory=list)
+    sequences: list[Sequence] = dataclasses.field(default_factory=list)
+
+    def attach(self, lookup: Callable[[Sequence], PerTarget]) -> None:
+        """Add to `per_target` what `lookup` gives for each sequence."""
+        if found := [lookup(sequence) for sequence in self.sequences]:
+            self.per_target |= {name: np.concatenate([item[name] for item in found]) for name in found[0]}
+
+    def attach_row_logprobs(self) -> None:
+        """Add the `indices` and `logprobs` that the rows bring, padded to one width."""
+        if given := [part.logprobs for sequence in self.sequences for part in sequence.segments if part.logprobs]:
+            self.per_target["indices"] = _stacked([indices for indices, _ in given], -1).astype(np.int64)
+            self.per_target["logprobs"] = _stacked([values for _, values in given], -np.inf)
 
 
 def _averaging_weights(sequences: list[Sequence], average: str) -> dict[Hashable, float]:
@@ -62,55 +74,42 @@ def _stacked(arrays: list[Array], filler: float) -> Array:
 @dataclasses.dataclass
 class Batcher:
     micro_batch_size: int
-    data_rank: int
-    data_ranks: int
+    dp_rank: int
+    dp_size: int
     length_multiple: int
     """What context and sequence parallelism need a stream's length to divide by."""
     isolate_documents: bool
     channels: list[str]
     average: str = "token"
-    with_row_logprobs: bool = False
     ranks_in_step: bool = False
     """Pad the data-parallel ranks' n-th micro-batches to one length, as ranks that share experts need."""
 
-    def micro_batches(
-        self, sequences: list[Sequence | None], count: int, lookup: Callable[[Sequence], PerTarget] | None = None
-    ) -> list[MicroBatch]:
+    def micro_batches(self, sequences: list[Sequence | None], count: int) -> list[MicroBatch]:
         """This rank's `count` micro-batches of a global batch, which may be short, and have gaps."""
         size = self.micro_batch_size
         groups = [
             [sequence for sequence in sequences[start : start + size] if sequence]
-            for start in range(0, count * self.data_ranks * size, size)
+            for start in range(0, count * self.dp_size * size, size)
         ]
         lengths = np.reshape([sum(sequence.length for sequence in group) for group in groups], (count, -1))
-        needed = lengths.max(1) if self.ranks_in_step else lengths[:, self.data_rank]
+        needed = lengths.max(1) if self.ranks_in_step else lengths[:, self.dp_rank]
         present = [sequence for group in groups for sequence in group]
         weights = {} if self.average == "token" else _averaging_weights(present, self.average)
         return [
-            self._micro_batch(group, self.stream_length(int(tokens)), weights, lookup)
-            for group, tokens in zip(groups[self.data_rank :: self.data_ranks], needed, strict=True)
+            self._micro_batch(group, self.padded_length(int(tokens)), weights)
+            for group, tokens in zip(groups[self.dp_rank :: self.dp_size], needed, strict=True)
         ]
 
-    def stream_length(self, tokens: int) -> int:
+    def padded_length(self, tokens: int) -> int:
         step = int(np.lcm(_LENGTH_STEP if tokens > _LENGTH_STEP else 8, self.length_multiple))
-        return -(-max(tokens, 1) // step) * step
+        return round_up(max(tokens, 1), step)
 
-    def _micro_batch(
-        self,
-        group: list[Sequence],
-        length: int,
-        weights: dict[Hashable, float],
-        lookup: Callable[[Sequence], PerTarget] | None,
-    ) -> MicroBatch:
+    def _micro_batch(self, group: list[Sequence], length: int, weights: dict[Hashable, float]) -> MicroBatch:
         segments = [segment for sequence in group for segment in sequence.segments]
         spans = [len(segment.tokens) for segment in segments] if self.isolate_documents else [s.length for s in group]
-        batch = self.stream(segments, spans, length, weights)
-        batch.sequence_lengths = [sequence.length for sequence in group]
-        if lookup and (found := [lookup(sequence) for sequence in group]):
-            batch.per_target |= {name: np.concatenate([item[name] for item in found]) for name in found[0]}
-        return batch
+        return dataclasses.replace(self.pack(segments, spans, length, weights), sequences=group)
 
-    def stream(
+    def pack(
         self, segments: list[Segment], spans: list[int], length: int, weights: dict[Hashable, float]
     ) -> MicroBatch:
         tokens, labels = np.zeros(length, np.int64), np.full(length, NO_TARGET, np.int64)
@@ -123,14 +122,15 @@ class Batcher:
             channels[place] = self.channels.index(segment.channel) + 1 if segment.channel else 0
             used = place.stop
         spans = [*spans, length - used] if used < length else spans
-        boundaries = np.cumsum([0, *spans])
-        positions = np.arange(length) - np.repeat(boundaries[:-1], spans)
+        cu_seqlens = np.cumsum([0, *spans])
+        positions = np.arange(length) - np.repeat(cu_seqlens[:-1], spans)
         positions[used:] = 0
-        places = np.flatnonzero(labels != NO_TARGET)
-        per_target: PerTarget = {"labels": labels[places], "weights": scale[places], "channels": channels[places]}
+        target_indices = np.flatnonzero(labels != NO_TARGET)
+        per_target: PerTarget = {
+            "labels": labels[target_indices],
+            "weights": scale[target_indices],
+            "channels": channels[target_indices],
+        }
         if classes := [segment.class_target for segment in segments if segment.class_target is not None]:
             per_target["classes"] = np.stack(classes)
-        if self.with_row_logprobs and (given := [segment.logprobs for segment in segments if segment.logprobs]):
-            per_target["indices"] = _stacked([indices for indices, _ in given], -1).astype(np.int64)
-            per_target["logprobs"] = _stacked([values for _, values in given], -np.inf)
-        return MicroBatch(tokens, positions, boundaries.tolist(), places, per_target, used)
+        return MicroBatch(tokens, positions, cu_seqlens.tolist(), target_indices, per_target, used)

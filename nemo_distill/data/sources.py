@@ -11,9 +11,9 @@ from nemo_distill.data import folders, tables, text_files
 from nemo_distill.data.records import named as named
 from nemo_distill.data.text_files import Records
 from nemo_distill.errors import BadInput, listing
-from nemo_distill.hub import split_revision
+from nemo_distill.hub import HUB, split_revision
 from nemo_distill.recipe.data import Source
-from nemo_distill.recipe.values import BUILTIN, HUB
+from nemo_distill.recipe.values import BUILTIN
 from nemo_distill.storage import digest, digest_files
 
 _USUAL_COMPRESSION = 3

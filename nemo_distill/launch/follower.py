@@ -5,21 +5,21 @@ from multiprocessing.connection import Connection, wait
 
 from nemo_distill.errors import DistillError, RunFailed
 from nemo_distill.launch.local import LocalRanks
-from nemo_distill.launch.meeting import join_leader
 from nemo_distill.launch.messages import Call, Started
+from nemo_distill.launch.rendezvous import join_leader
 from nemo_distill.launch.stopping import on_stop_signal
 from nemo_distill.launch.tasks import Task
 
 
 @dataclasses.dataclass(frozen=True)
-class Farewell:
+class Shutdown:
     """The leader's last message: how the command ended, if not well."""
 
     error: type[DistillError] | None
 
 
 @dataclasses.dataclass(frozen=True)
-class StopWanted:
+class StopRequested:
     """A follower got a signal."""
 
 
@@ -29,20 +29,20 @@ def own_ranks(task: Task | None, call: Call) -> range:
     return range(first, first + each)
 
 
-def _obey(task: Task, leader: Connection) -> Farewell:
+def _obey(task: Task, leader: Connection) -> Shutdown:
     ranks: LocalRanks | None = None
-    wishes: list[StopWanted] = []
+    stop_requests: list[StopRequested] = []
     try:
-        with on_stop_signal(lambda: wishes.append(StopWanted())):
+        with on_stop_signal(lambda: stop_requests.append(StopRequested())):
             while True:
-                while wishes:
-                    leader.send(wishes.pop())
-                for line in wait([leader, *(ranks.lines if ranks else ())], timeout=0.1):
-                    if line is leader:
+                while stop_requests:
+                    leader.send(stop_requests.pop())
+                for connection in wait([leader, *(ranks.connections if ranks else ())], timeout=0.1):
+                    if connection is leader:
                         order = leader.recv()
-                        if isinstance(order, Farewell):
+                        if isinstance(order, Shutdown):
                             return order
-                        if isinstance(order, StopWanted) and ranks:
+                        if isinstance(order, StopRequested) and ranks:
                             ranks.ask_to_stop()
                         elif isinstance(order, Call):
                             ranks = LocalRanks(order, own_ranks(task, order))
@@ -50,7 +50,11 @@ def _obey(task: Task, leader: Connection) -> Farewell:
                             if ranks:
                                 ranks.close()
                             leader.send(None)
-                    elif ranks and line in ranks.lines and not isinstance(message := ranks.receive(line), Started):
+                    elif (
+                        ranks
+                        and connection in ranks.connections
+                        and not isinstance(message := ranks.receive(connection), Started)
+                    ):
                         leader.send(message)
     finally:
         if ranks:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from nemo_distill.errors import DistillError, RunFailed, Stopped
-from nemo_distill.launch import meeting
-from nemo_distill.launch.follower import Farewell, StopWanted, follow, own_ranks
+from nemo_distill.launch import rendezvous
+from nemo_distill.launch.follower import Shutdown, StopRequested, follow, own_ranks
 from nemo_distill.launch.local import LocalRanks
 from nemo_distill.launch.messages import Alive, Call, Failed, Finished, Notice, Started
 from nemo_distill.launch.stopping import Interrupted, on_stop_signal, stop_at_once, stoppable
@@ -35,7 +35,7 @@ class Launcher:
         """`timeout` is how long a frozen rank is waited for."""
         self.logs, self.task, self._followers, self._timeout = logs, task, followers or {}, timeout
 
-    def alone(self, function: str, *arguments: object, listener: Listener = lambda event: None) -> Any:
+    def run_single_process(self, function: str, *arguments: object, listener: Listener = lambda event: None) -> Any:
         """Run a function that needs the stack in one CPU process of this machine."""
         return Launcher(self.logs, timeout=self._timeout).on_ranks(function, arguments, "cpu", 1, 1, listener)
 
@@ -54,7 +54,7 @@ class Launcher:
 
         `settings` are further fields of the `Call`.
         """
-        with meeting.place_for_ranks(self.task) as place:
+        with rendezvous.rank_rendezvous(self.task) as place:
             stem = self.logs / function.rpartition(":")[2]
             call = Call(function, pickle.dumps(arguments), accelerator, nodes, devices, place, stem, **settings)
             ranks = LocalRanks(call, own_ranks(self.task, call))
@@ -64,34 +64,37 @@ class Launcher:
             finally:
                 self._tell(None)
                 ranks.close()
-                for line in self._followers.values():
+                for connection in self._followers.values():
                     with contextlib.suppress(EOFError, OSError):
-                        while line.poll(60) and line.recv() is not None:
+                        while connection.poll(60) and connection.recv() is not None:
                             pass
 
     def _tell(self, order: object) -> None:
-        for line in self._followers.values():
+        for connection in self._followers.values():
             with contextlib.suppress(OSError):
-                line.send(order)
+                connection.send(order)
 
     def _messages(self, ranks: LocalRanks, timeout: float) -> Iterator[object]:
-        tasks = {line: number for number, line in self._followers.items()}
-        line: Any
-        for line in wait([*ranks.lines, *tasks], timeout):
+        tasks = {connection: number for number, connection in self._followers.items()}
+        connection: Any
+        for connection in wait([*ranks.connections, *tasks], timeout):
             try:
-                yield line.recv() if line in tasks else ranks.receive(line)
+                yield connection.recv() if connection in tasks else ranks.receive(connection)
             except (EOFError, OSError):
-                del self._followers[tasks[line]]
+                del self._followers[tasks[connection]]
                 yield Failed(
-                    RunFailed(f"task {tasks[line]} was killed; the same command goes on from the last checkpoint"), True
+                    RunFailed(
+                        f"task {tasks[connection]} was killed; the same command goes on from the last checkpoint"
+                    ),
+                    True,
                 )
 
     def _outcome(self, ranks: LocalRanks, count: int, listener: Listener, can_stop: bool) -> object:
-        wishes: list[StopWanted] = []
+        stop_requests: list[StopRequested] = []
         results: list[object] = []
         failures: list[Failed] = []
         until, watch = math.inf, Watch(self._timeout)
-        with on_stop_signal(lambda: wishes.append(StopWanted())):
+        with on_stop_signal(lambda: stop_requests.append(StopRequested())):
             while len(results) < count and time.monotonic() < until:
                 for message in self._messages(ranks, timeout=0.05):
                     watch.heard(message)
@@ -100,17 +103,17 @@ class Launcher:
                     elif isinstance(message, Failed):
                         failures.append(message)
                         until = min(until, time.monotonic() + _ECHO_SECONDS * (count > 1))
-                    elif isinstance(message, StopWanted):
-                        wishes.append(message)
+                    elif isinstance(message, StopRequested):
+                        stop_requests.append(message)
                     elif not isinstance(message, Started | Alive):
                         listener(message)
-                if wishes and not (can_stop and ranks.have_started):
+                if stop_requests and not (can_stop and ranks.have_started):
                     stop_at_once()
-                if wishes and can_stop and not failures:
+                if stop_requests and can_stop and not failures:
                     listener(Notice("Stopping after this step; Ctrl-C twice stops at once, without saving."))
                     ranks.ask_to_stop()
-                    self._tell(wishes[0])
-                    wishes.clear()
+                    self._tell(stop_requests[0])
+                    stop_requests.clear()
                     watch.stop_was_asked()
                 for notice in watch.look():
                     listener(notice)
@@ -121,19 +124,19 @@ class Launcher:
 
 @contextlib.contextmanager
 def _leading(task: Task | None, logs: Path, timeout: float) -> Iterator[Launcher]:
-    followers = meeting.await_followers(task, timeout) if task and task.count > 1 else {}
+    followers = rendezvous.await_followers(task, timeout) if task and task.count > 1 else {}
     launcher = Launcher(logs, task, followers, timeout)
     try:
         yield launcher
     except BaseException as error:
         kind = Stopped if isinstance(error, Interrupted) else type(error)
-        launcher._tell(Farewell(kind if issubclass(kind, DistillError) else RunFailed))
+        launcher._tell(Shutdown(kind if issubclass(kind, DistillError) else RunFailed))
         _LINGERING.extend(followers.values())
         raise
-    launcher._tell(Farewell(None))
+    launcher._tell(Shutdown(None))
 
 
-def lead(work: Callable[[Launcher], object], logs: Path, timeout: float) -> None:
+def run_as_leader(work: Callable[[Launcher], object], logs: Path, timeout: float) -> None:
     """Do `work` in this process, or, if it is a later task of `torchrun` or `srun`, serve the task that does.
 
     The tasks wait for each other for `timeout` seconds.

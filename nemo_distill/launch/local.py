@@ -8,8 +8,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from nemo_distill.errors import RunFailed
-from nemo_distill.launch.channel import TIMED_OUT
 from nemo_distill.launch.messages import Call, Failed, Started
+from nemo_distill.launch.rank_io import TIMED_OUT
 from nemo_distill.launch.server import server_for
 
 _NCCL_TIMEOUT = b"Watchdog caught collective operation timeout"  # torch logs this, and then aborts the process
@@ -35,23 +35,27 @@ class LocalRanks:
         self._call, self._server = call, server_for(call.accelerator)
         self._threads = _threads(call, ranks)
         self._process_ids: dict[Connection, int] = {}
-        self.lines = {self._server.fork(): rank for rank in ranks}
+        self.connections = {self._server.fork(): rank for rank in ranks}
         call.log_stem.parent.mkdir(parents=True, exist_ok=True)
         self._log_sizes = {rank: self._log(rank).stat().st_size if self._log(rank).is_file() else 0 for rank in ranks}
 
     @property
     def have_started(self) -> bool:
-        return len(self._process_ids) == len(self.lines)
+        return len(self._process_ids) == len(self.connections)
 
-    def receive(self, line: Connection) -> object:
+    def receive(self, connection: Connection) -> object:
         """The next message of the rank on this line."""
         try:
-            message = line.recv()
+            message = connection.recv()
             if isinstance(message, Started):
-                self._process_ids[line] = message.process_id
-                line.send((self._call, self.lines[line], self._threads, dict(os.environ), os.getcwd(), sys.path))
+                self._process_ids[connection] = message.process_id
+                connection.send(
+                    (self._call, self.connections[connection], self._threads, dict(os.environ), os.getcwd(), sys.path)
+                )
         except (EOFError, OSError):
-            return Failed(self._death(self.lines.pop(line), self._process_ids.pop(line, None)), died=True)
+            return Failed(
+                self._death(self.connections.pop(connection), self._process_ids.pop(connection, None)), died=True
+            )
         return message
 
     def _death(self, rank: int, process_id: int | None) -> RunFailed:
@@ -76,8 +80,8 @@ class LocalRanks:
     def close(self) -> None:
         """End all ranks, and wait until none can write any more."""
         self.signal(signal.SIGKILL)
-        for line in self.lines:
-            with line, contextlib.suppress(EOFError, OSError):
-                while line in self._process_ids and line.poll(30):
-                    line.recv_bytes()
-        self.lines, self._process_ids = {}, {}
+        for connection in self.connections:
+            with connection, contextlib.suppress(EOFError, OSError):
+                while connection in self._process_ids and connection.poll(30):
+                    connection.recv_bytes()
+        self.connections, self._process_ids = {}, {}

@@ -16,7 +16,7 @@ class Call:
     accelerator: str
     nodes: int
     devices: int
-    meeting_place: str
+    rendezvous: str
     """Where the ranks find each other: a file's path, or `tcp://host:port`."""
     log_stem: Path
     layers: str = "auto"

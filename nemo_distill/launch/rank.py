@@ -13,18 +13,18 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from nemo_distill.launch import channel
+from nemo_distill.launch import rank_io
 from nemo_distill.launch.clock import listen_for_stop
 from nemo_distill.launch.messages import Call, Finished, Notice, Started
 
 _PR_SET_PDEATHSIG = 1
-_MEETING_PLACE = "NEMO_DISTILL_MEETING_PLACE"
+_RENDEZVOUS = "NEMO_DISTILL_RENDEZVOUS"
 _INHERITED = frozenset(os.environ)  # by the fork server, before the stack adds variables of its own
 
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        channel.report(Notice(record.getMessage()))
+        rank_io.report(Notice(record.getMessage()))
 
 
 def open_store(timeout: float = 300) -> Any:
@@ -33,7 +33,7 @@ def open_store(timeout: float = 300) -> Any:
 
     dist: Any = torch.distributed
 
-    place, rank, ranks = os.environ[_MEETING_PLACE], int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    place, rank, ranks = os.environ[_RENDEZVOUS], int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if not place.startswith("tcp://"):
         return dist.FileStore(place, ranks)
     host, _, port = place.removeprefix("tcp://").rpartition(":")
@@ -46,8 +46,8 @@ def _take_environment(call: Call, rank: int, given: dict[str, str]) -> None:
     os.environ.update(given)
     places = {"RANK": rank, "LOCAL_RANK": rank % call.devices, "GROUP_RANK": rank // call.devices}
     places |= {"WORLD_SIZE": call.nodes * call.devices, "LOCAL_WORLD_SIZE": call.devices}
-    os.environ.update({name: str(value) for name, value in places.items()} | {_MEETING_PLACE: call.meeting_place})
-    if call.nodes == 1 or call.meeting_place.startswith("tcp://127."):
+    os.environ.update({name: str(value) for name, value in places.items()} | {_RENDEZVOUS: call.rendezvous})
+    if call.nodes == 1 or call.rendezvous.startswith("tcp://127."):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if call.accelerator == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -90,17 +90,17 @@ def _work(call: Call, threads: int) -> object:
     return pkgutil.resolve_name(call.function)(*pickle.loads(call.arguments))
 
 
-def live(line: Connection, server: int) -> NoReturn:
+def live(connection: Connection, server: int) -> NoReturn:
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != server:
             os._exit(1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         listen_for_stop()
-        line.send(Started(os.getpid()))
-        call, rank, threads, environment, folder, search_path = line.recv()
+        connection.send(Started(os.getpid()))
+        call, rank, threads, environment, folder, search_path = connection.recv()
         log = f"{call.log_stem}-rank{rank}.log"
-        channel.connect(line, log, rank)
+        rank_io.connect(connection, log, rank)
         try:
             _take_environment(call, rank, environment)
             os.chdir(folder)
@@ -110,7 +110,7 @@ def live(line: Connection, server: int) -> NoReturn:
                     os.dup2(file.fileno(), stream.fileno())
             result = _work(call, threads)
         except BaseException as error:
-            channel.fail(error)
-        channel.end(Finished(result if rank == 0 else None))
+            rank_io.fail(error)
+        rank_io.end(Finished(result if rank == 0 else None))
     finally:
         os._exit(1)

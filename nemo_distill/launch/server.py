@@ -2,8 +2,8 @@
 
 import contextlib
 import gc
-import importlib
 import os
+import pkgutil
 import signal
 import socket
 import subprocess
@@ -14,13 +14,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from nemo_distill.launch import rank
+from nemo_distill.launch.entrypoints import Entrypoint
 from nemo_distill.launch.stopping import STOP_SIGNALS
 from nemo_distill.versions import require_stack
-
-_WORK = (
-    *("training.fit", "training.caching", "training.importance"),
-    *("models.nemo_config", "models.starting_points", "models.exporting"),
-)
 
 
 class Server:
@@ -93,8 +89,8 @@ def serve() -> None:
         from nemo_distill.portable.stack import import_stack
 
         import_stack(cpu=True)
-        for module in _WORK:
-            importlib.import_module(f"nemo_distill.{module}")
+        for function in Entrypoint:
+            pkgutil.resolve_name(function)
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

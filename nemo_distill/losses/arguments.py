@@ -13,9 +13,9 @@ from nemo_distill.losses.sparse import Kind, SparseTargets
 def check_settings(divergence: str, beta: float, skew: float, **positive: float | None) -> None:
     if divergence not in DIVERGENCES:
         raise ValueError(f"divergence must be one of {', '.join(DIVERGENCES)}, not {divergence!r}")
-    for name, share in (("beta", beta), ("skew", skew)):
-        if not 0 < share < 1:
-            raise ValueError(f"{name} must lie between 0 and 1, not {share}")
+    for name, mix_weight in (("beta", beta), ("skew", skew)):
+        if not 0 < mix_weight < 1:
+            raise ValueError(f"{name} must lie between 0 and 1, not {mix_weight}")
     for name, value in positive.items():
         if value is not None and not value > 0:
             raise ValueError(f"{name} must be above 0, not {value}")

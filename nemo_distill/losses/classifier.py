@@ -8,7 +8,7 @@ from nemo_distill.losses import divergences
 
 
 def teacher_term(
-    task: str, student_NC: Tensor, teacher_NC: Tensor, divergence: str, temperature: float, share: float
+    task: str, student_NC: Tensor, teacher_NC: Tensor, divergence: str, temperature: float, mix_weight: float
 ) -> Tensor:
     """[N]: a divergence between the softmaxes, or the mean over outputs of the binary KL or the squared error."""
     if task == "regression":
@@ -18,7 +18,7 @@ def teacher_term(
         logits = [torch.stack([values, torch.zeros_like(values)], -1) for values in logits]
     student, teacher = logits
     with torch.no_grad():
-        value, gradient = divergences.with_gradient(divergence, student, teacher, student.new_full((), share))
+        value, gradient = divergences.with_gradient(divergence, student, teacher, student.new_full((), mix_weight))
     value = value + (gradient * (student - student.detach()).nan_to_num()).sum(-1)
     return value.mean(1) if task == "multi_label" else value
 

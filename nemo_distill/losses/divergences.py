@@ -1,7 +1,7 @@
 """The five divergences, element by element, from the student's and the teacher's log-probabilities.
 
-Each gives `(value, pull)`. Summed over the vocabulary, `value` is the divergence. Its gradient with respect to the
-student's logits is `pull - softmax * sum(pull)`, so any multiple of the student's softmax may be left out of `pull`.
+Each gives `(value, grad_term)`. Summed over the vocabulary, `value` is the divergence. Its gradient at the student's
+logits is `grad_term - softmax * sum(grad_term)`, so `grad_term` may leave out any multiple of the student's softmax.
 """
 
 import math
@@ -19,9 +19,9 @@ def exp(x: Tensor) -> Tensor:
     return torch.exp2(x * _LOG2_E) if torch.compiler.is_compiling() else torch.exp(x)
 
 
-def _mixture(p: Tensor, q: Tensor, share: Tensor) -> Tensor:
+def _mixture(p: Tensor, q: Tensor, mix_weight: Tensor) -> Tensor:
     """Never 0, so that its logarithm and ratios to it stay finite where both probabilities underflow."""
-    return share * p + (1 - share) * q + 1e-36
+    return mix_weight * p + (1 - mix_weight) * q + 1e-36
 
 
 def forward_kl(student: Tensor, teacher: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,8 +37,8 @@ def reverse_kl(student: Tensor, teacher: Tensor, _: Tensor) -> tuple[Tensor, Ten
 def jsd(student: Tensor, teacher: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
     s, t = exp(student), exp(teacher)
     mixed = _mixture(t, s, beta).log()
-    pull = (1 - beta) * s * (student - mixed)
-    return beta * t * (teacher - mixed) + pull, pull
+    grad_term = (1 - beta) * s * (student - mixed)
+    return beta * t * (teacher - mixed) + grad_term, grad_term
 
 
 def skew_kl(student: Tensor, teacher: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,8 +64,10 @@ def log_softmax(logits: Tensor) -> Tensor:
     return logits.clamp(min=torch.finfo(logits.dtype).min).log_softmax(-1).clamp(min=FLOOR)
 
 
-def with_gradient(name: str, student_logits: Tensor, teacher_logits: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+def with_gradient(
+    name: str, student_logits: Tensor, teacher_logits: Tensor, mix_weight: Tensor
+) -> tuple[Tensor, Tensor]:
     """A divergence between two small softmaxes over the last dimension, and its gradient at the student's logits."""
     student = log_softmax(student_logits)
-    value, pull = DIVERGENCES[name](student, log_softmax(teacher_logits), share)
-    return value.sum(-1).clamp(min=0), pull - exp(student) * pull.sum(-1, keepdim=True)
+    value, grad_term = DIVERGENCES[name](student, log_softmax(teacher_logits), mix_weight)
+    return value.sum(-1).clamp(min=0), grad_term - exp(student) * grad_term.sum(-1, keepdim=True)

@@ -13,9 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nemo_distill.arithmetic import ceil_div
 from nemo_distill.head_sizes import CHUNK_BYTES, WORTH_COMPILING
 from nemo_distill.losses import arguments, products, sparse
-from nemo_distill.losses.chunk import Chunk, Objective, Terms, agreement, dense_terms, metric_terms
+from nemo_distill.losses.chunk import Chunk, ChunkConfig, Terms, agreement, dense_terms, metric_terms
 from nemo_distill.losses.shards import Shard
 from nemo_distill.losses.sparse import SparseTargets
 
@@ -45,9 +46,9 @@ def chunk_tokens(rows: int, hidden: Tensor) -> int:
 
 def chunks(tokens: int, most: int) -> Iterator[slice]:
     """Near-equal chunks, so that none is left with a few tokens. They are cut at whole tiles of a matrix product."""
-    count, tile = -(-tokens // most), 1 if most % _TILE else _TILE
-    tiles = -(-tokens // tile)
-    ends = [min(tokens, -(-tiles * index // count) * tile) for index in range(1, count + 1)]
+    count, tile = ceil_div(tokens, most), 1 if most % _TILE else _TILE
+    tiles = ceil_div(tokens, tile)
+    ends = [min(tokens, ceil_div(tiles * index, count) * tile) for index in range(1, count + 1)]
     return itertools.starmap(slice, itertools.pairwise([0, *ends]))
 
 
@@ -75,19 +76,19 @@ class _Layer(NamedTuple):
     weight: Tensor
 
 
-class _Walk:
-    """The buffers that all chunks share, and the gradients that they fill."""
+class _ChunkedLoss:
+    """The buffers that all chunks mix_weight, and the gradients that they fill."""
 
     def __init__(
         self,
-        objective: Objective,
+        config: ChunkConfig,
         student: _Layer,
         teacher: _Layer | SparseTargets | None,
         most: int,
         main_grad: Tensor | None,
     ) -> None:
-        self._objective, self._student, self._teacher = objective, student, teacher
-        shard, tokens = objective.shard, len(student.hidden)
+        self._config, self._student, self._teacher = config, student, teacher
+        shard, tokens = config.shard, len(student.hidden)
         longest = max((part.stop - part.start for part in chunks(tokens, most)), default=0)
         self._student_buffer = shard.buffer(student.hidden, longest)
         self._teacher_buffer = shard.buffer(teacher.hidden, longest) if isinstance(teacher, _Layer) else None
@@ -114,7 +115,7 @@ class _Walk:
         top: tuple[int, bool] | None,
         metrics: bool,
     ) -> Terms:
-        objective, shard, teacher = self._objective, self._objective.shard, self._teacher
+        config, shard, teacher = self._config, self._config.shard, self._teacher
         hidden_nh, weight_vh = self._student.hidden[part], self._student.weight[: shard.width]
         learns = self.hidden_grad is not None or self.weight_grad is not None
         chunk = Chunk(
@@ -125,16 +126,16 @@ class _Walk:
         )
         if isinstance(teacher, _Layer):
             teacher_nv = shard.logits(teacher.hidden[part], teacher.weight, self._teacher_buffer)
-            terms = metric_terms(objective, chunk, teacher_nv) if metrics else {}
+            terms = metric_terms(config, chunk, teacher_nv) if metrics else {}
             if top:
-                terms |= sparse.sparse_terms(objective, chunk, sparse.top_targets(objective, teacher_nv, *top))
+                terms |= sparse.sparse_terms(config, chunk, sparse.top_targets(config, teacher_nv, *top))
             else:
-                terms |= dense_terms(objective, chunk, teacher_nv)
+                terms |= dense_terms(config, chunk, teacher_nv)
         elif teacher is not None:
-            terms = {"agreement": agreement(objective, chunk, teacher[part].likeliest())} if metrics else {}
-            terms |= sparse.sparse_terms(objective, chunk, teacher[part])
+            terms = {"agreement": agreement(config, chunk, teacher[part].likeliest())} if metrics else {}
+            terms |= sparse.sparse_terms(config, chunk, teacher[part])
         else:
-            terms = dense_terms(objective, chunk, None)
+            terms = dense_terms(config, chunk, None)
         if self.hidden_grad is not None:
             self.hidden_grad[part] = products.hidden_gradient(chunk.student_nv, weight_vh)
         if self.weight_grad is not None:
@@ -218,16 +219,16 @@ def distillation_loss(
         arguments.check_targets(targets, divergence, tokens, vocab_size)
 
     compile = rows * student_weight.shape[1] >= WORTH_COMPILING if compile is None else compile
-    objective = Objective.forward_kl(shard, device, temperature if has_teacher else 1.0, compile)
-    objective = dataclasses.replace(
-        objective,
+    config = ChunkConfig.forward_kl(shard, device, temperature if has_teacher else 1.0, compile)
+    config = dataclasses.replace(
+        config,
         divergence=divergence,
-        share=objective.share.fill_(beta if divergence == "jsd" else skew),
+        mix_weight=config.mix_weight.fill_(beta if divergence == "jsd" else skew),
         term_scale=temperature**2 if scale_by_temperature else 1.0,
         dft=dft,
     )
     most = chunk_size or chunk_tokens(rows, student_hidden)
-    walk = _Walk(objective, _Layer(student_hidden, student_weight), teacher, most, main_grad)
+    chunked = _ChunkedLoss(config, _Layer(student_hidden, student_weight), teacher, most, main_grad)
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         weights_N = (
             torch.ones(tokens, dtype=torch.float32, device=device) if token_weights is None else token_weights.float()
@@ -236,7 +237,7 @@ def distillation_loss(
         on_logits_N, on_lm_N = weights_N * logits_weight, weights_N * lm_weight
         top = (min(top_k, vocab_size), renormalize) if top_k else None
         found = [
-            walk.step(part, labels, on_logits_N, on_lm_N if uses_lm else None, top, metrics)
+            chunked.step(part, labels, on_logits_N, on_lm_N if uses_lm else None, top, metrics)
             for part in chunks(tokens, most)
         ]
         names = ["logits"] * has_teacher + ["lm", "student_ce"] * (labels is not None)
@@ -244,10 +245,10 @@ def distillation_loss(
             names += ["agreement"] + ["teacher_ce"] * (labels is not None and targets is None)
         terms = {name: torch.cat([item[name] for item in found] or [weights_N]) for name in names}
         total = (on_logits_N * terms.get("logits", 0.0) + on_lm_N * terms.get("lm", 0.0)).sum()
-        if walk.hidden_grad is not None and reduce_hidden_grad:
-            shard.summed(walk.hidden_grad)
-    gradients = [walk.hidden_grad, walk.weight_grad]
-    if walk.accumulates:
+        if chunked.hidden_grad is not None and reduce_hidden_grad:
+            shard.summed(chunked.hidden_grad)
+    gradients = [chunked.hidden_grad, chunked.weight_grad]
+    if chunked.accumulates:
         gradients[1] = torch.empty(
             student_weight.shape, dtype=student_weight.dtype, device=device, layout=torch.sparse_coo
         )

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from nemo_distill.arithmetic import round_up
+
 _BLOCK = 384  # rows of an output layer for each thread; in fp32 they stay in a CPU's cache
 
 
@@ -28,7 +30,7 @@ def logits_dtype(hidden: Tensor) -> torch.dtype:
 
 def logits_buffer(like: Tensor, tokens: int, width: int, dtype: torch.dtype) -> Tensor:
     """On CPU, rows that lie a large power of two apart evict each other from the cache, so they get a gap."""
-    stride = -(-width // 64) * 64 + 32 if like.is_cpu else width
+    stride = round_up(width, 64) + 32 if like.is_cpu else width
     return like.new_empty(tokens, stride, dtype=dtype)[:, :width]
 
 

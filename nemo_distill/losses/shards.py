@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
+from nemo_distill.arithmetic import round_up
 from nemo_distill.losses import products
 
 
@@ -32,7 +33,7 @@ class Shard:
         start = rows * group.rank() if group else 0
         real = min(max(vocab_size - start, 0), rows)
         # Matrix products are slow at odd widths, so a little of the padding is computed and then masked.
-        return cls(start, real, min(rows, -(-max(real, 1) // 64) * 64), group)
+        return cls(start, real, min(rows, round_up(max(real, 1), 64)), group)
 
     def buffer(self, hidden: Tensor, tokens: int) -> Tensor:
         return products.logits_buffer(hidden, tokens, self.width, products.logits_dtype(hidden))

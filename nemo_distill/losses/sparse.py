@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from nemo_distill.losses import divergences, passes
-from nemo_distill.losses.chunk import Chunk, Objective, Terms, cross_entropy, label_term
+from nemo_distill.losses.chunk import Chunk, ChunkConfig, Terms, cross_entropy, label_term
 from nemo_distill.losses.compilation import tuned
 from nemo_distill.losses.divergences import FLOOR
 
@@ -49,32 +49,32 @@ class SparseTargets:
         return self.indices.gather(1, self.logprobs.masked_fill(self.indices < 0, -torch.inf).argmax(1, keepdim=True))
 
 
-def top_targets(objective: Objective, teacher_nv: Tensor, k: int, renormalize: bool = False) -> SparseTargets:
+def top_targets(config: ChunkConfig, teacher_nv: Tensor, k: int, renormalize: bool = False) -> SparseTargets:
     """The k likeliest tokens. Overwrites the logits."""
-    top_nk, ids_nk = objective.shard.top(teacher_nv, k)
+    top_nk, ids_nk = config.shard.top(teacher_nv, k)
     ids_nk = torch.where(top_nk > -torch.inf, ids_nk, -1)
-    top_nk = passes.scaled(top_nk, objective.heat)
+    top_nk = passes.scaled(top_nk, config.inv_temperature)
     if renormalize:
         return SparseTargets(ids_nk, top_nk.log_softmax(1), "renormalized")
     # The bucket is summed directly: 1 - Σ p has no digits left where the top holds nearly everything.
-    objective.shard.add(teacher_nv, ids_nk, -torch.inf)
-    rest_n = objective.norm(teacher_nv)
+    config.shard.add(teacher_nv, ids_nk, -torch.inf)
+    rest_n = config.logsumexp(teacher_nv)
     buckets = torch.cat([top_nk, rest_n.masked_fill(rest_n <= passes.EMPTY, -torch.inf)[:, None]], 1).log_softmax(1)
     return SparseTargets(ids_nk, buckets[:, :-1], "bucket", buckets[:, -1])
 
 
-def sampled_targets(objective: Objective, teacher_nv: Tensor, k: int, uniform_n: Tensor) -> SparseTargets:
+def sampled_targets(config: ChunkConfig, teacher_nv: Tensor, k: int, uniform_n: Tensor) -> SparseTargets:
     """k distinct draws, weighted so that their expectation over `uniform` is the teacher's distribution.
 
     Token i is drawn with probability min(1, p_i / τ) and weighs max(p_i, τ), with τ such that there are k draws. So
     the likeliest tokens are kept exactly, and the others are drawn at even steps of τ along their cumulative mass.
     Overwrites the logits.
     """
-    shard = objective.shard
+    shard = config.shard
     top_nk, ids_nk = shard.top(teacher_nv, k)
-    norm_n = objective.norm(teacher_nv)
-    mass_nv = passes.scaled(teacher_nv, objective.heat).sub_(norm_n[:, None]).exp_()
-    top_nk = (passes.scaled(top_nk, objective.heat) - norm_n[:, None]).exp()
+    lse_n = config.logsumexp(teacher_nv)
+    mass_nv = passes.scaled(teacher_nv, config.inv_temperature).sub_(lse_n[:, None]).exp_()
+    top_nk = (passes.scaled(top_nk, config.inv_temperature) - lse_n[:, None]).exp()
     slots_k = torch.arange(top_nk.shape[1], device=top_nk.device)
 
     columns, here = shard.columns(ids_nk)
@@ -109,26 +109,29 @@ def _merged(ids_nk: Tensor, mass_nk: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(firsts_nk == torch.arange(ids_nk.shape[1], device=ids_nk.device), ids_nk, -1), mass_nk
 
 
-def _term(objective: Objective, buckets: Tensor, teacher_nk: Tensor, targets: SparseTargets) -> tuple[Tensor, Tensor]:
+def _term(config: ChunkConfig, buckets: Tensor, teacher_nk: Tensor, targets: SparseTargets) -> tuple[Tensor, Tensor]:
     """Each token's term, and its gradient at `buckets`: the student's scaled logits of the entries and the rest."""
     if targets.kind == "renormalized":
-        value_n, gradient = divergences.with_gradient(
-            objective.divergence, buckets[:, :-1], teacher_nk, objective.share
-        )
+        value_n, gradient = divergences.with_gradient(config.divergence, buckets[:, :-1], teacher_nk, config.mix_weight)
         return value_n, pad(gradient, (0, 1))
     if targets.kind == "bucket":
         assert targets.rest is not None
         teacher = torch.cat([teacher_nk, targets.rest[:, None].float()], 1)
-        return divergences.with_gradient(objective.divergence, buckets, teacher, objective.share)
+        return divergences.with_gradient(config.divergence, buckets, teacher, config.mix_weight)
     student, teacher = divergences.log_softmax(buckets), pad(teacher_nk.clamp(min=FLOOR), (0, 1), value=FLOOR)
     mass = teacher.exp()
     value_n = (mass * (teacher - student if targets.kind == "sample" else -student)).sum(1)
     return value_n, student.exp() * mass.sum(1, keepdim=True) - mass
 
 
-def sparse_terms(objective: Objective, chunk: Chunk, targets: SparseTargets) -> Terms:
+def sparse_terms(config: ChunkConfig, chunk: Chunk, targets: SparseTargets) -> Terms:
     """Each token's terms. If a gradient is wanted, it replaces the student's logits."""
-    shard, student_nv, heat, labels_n = objective.shard, chunk.student_nv, objective.heat, chunk.labels_n
+    shard, student_nv, inv_temperature, labels_n = (
+        config.shard,
+        chunk.student_nv,
+        config.inv_temperature,
+        chunk.labels_n,
+    )
     ids_nk, teacher_nk = targets.indices, targets.logprobs.float().masked_fill(targets.indices < 0, -torch.inf)
     if targets.kind == "cross_entropy":
         ids_nk, mass_nk = _merged(ids_nk.contiguous(), teacher_nk.exp())
@@ -136,35 +139,35 @@ def sparse_terms(objective: Objective, chunk: Chunk, targets: SparseTargets) -> 
     picked = shard.picked(student_nv, ids_nk if labels_n is None else torch.cat([ids_nk, labels_n[:, None]], 1))
     entries_nk = torch.where(ids_nk >= 0, picked[:, : ids_nk.shape[1]], -torch.inf)
     shard.add(student_nv, ids_nk, -torch.inf)
-    rest_n = objective.norm(student_nv)
-    buckets = torch.cat([passes.scaled(entries_nk, heat), rest_n[:, None]], 1)
-    value_n, gradient = _term(objective, buckets, teacher_nk, targets)
-    terms = {"logits": value_n * objective.term_scale}
+    rest_n = config.logsumexp(student_nv)
+    buckets = torch.cat([passes.scaled(entries_nk, inv_temperature), rest_n[:, None]], 1)
+    value_n, gradient = _term(config, buckets, teacher_nk, targets)
+    terms = {"logits": value_n * config.term_scale}
 
-    cold_norm = label_weight = label_column = None
+    unit_lse = label_weight = label_column = None
     if labels_n is not None:
-        cold_rest = rest_n if heat is None else objective.norm(student_nv, cold=True)
-        cold_norm = torch.cat([entries_nk, cold_rest[:, None]], 1).logsumexp(1)
-        label_terms, label_weight = label_term(objective, chunk, cross_entropy(picked[:, -1], cold_norm, labels_n))
+        unit_rest = rest_n if inv_temperature is None else config.logsumexp(student_nv, unit_temperature=True)
+        unit_lse = torch.cat([entries_nk, unit_rest[:, None]], 1).logsumexp(1)
+        label_terms, label_weight = label_term(config, chunk, cross_entropy(picked[:, -1], unit_lse, labels_n))
         terms |= label_terms
     if chunk.logits_weight_n is None:
         return terms
 
-    gradient = gradient * (chunk.logits_weight_n * (objective.term_scale / objective.temperature))[:, None]
+    gradient = gradient * (chunk.logits_weight_n * (config.term_scale / config.temperature))[:, None]
     # The rest's gradient spreads over its members by their softmax within it.
     gradient_nk, softmax_weight = gradient[:, :-1], gradient[:, -1].contiguous()
-    if labels_n is None or label_weight is None or cold_norm is None:
-        cold_norm = None
+    if labels_n is None or label_weight is None or unit_lse is None:
+        unit_lse = None
     else:
         is_label_nk = (ids_nk == labels_n[:, None]) & (ids_nk >= 0)
-        cold_nk = (entries_nk - cold_norm[:, None]).exp()
-        gradient_nk = gradient_nk + label_weight[:, None] * (cold_nk - is_label_nk.float())
+        unit_nk = (entries_nk - unit_lse[:, None]).exp()
+        gradient_nk = gradient_nk + label_weight[:, None] * (unit_nk - is_label_nk.float())
         label_column = torch.where(is_label_nk.any(1), -1, labels_n - shard.start).int()
-        if heat is None:
-            softmax_weight, cold_norm = softmax_weight + label_weight * (rest_n - cold_norm).exp(), None
-    tuned(passes.write_gradient, objective.compile)(
-        *(None, student_nv, None, rest_n, None, heat),
-        *(objective.share, None, softmax_weight, cold_norm, label_weight, label_column),
+        if inv_temperature is None:
+            softmax_weight, unit_lse = softmax_weight + label_weight * (rest_n - unit_lse).exp(), None
+    tuned(passes.write_gradient, config.compile)(
+        *(None, student_nv, None, rest_n, None, inv_temperature),
+        *(config.mix_weight, None, softmax_weight, unit_lse, label_weight, label_column),
     )
     shard.add(student_nv, ids_nk, gradient_nk)
     return terms

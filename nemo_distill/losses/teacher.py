@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_distill.losses import sparse
-from nemo_distill.losses.chunk import Objective, cross_entropy_of
+from nemo_distill.losses.chunk import ChunkConfig, cross_entropy_of
 from nemo_distill.losses.head import chunk_tokens, chunks
 from nemo_distill.losses.shards import Shard
 
@@ -30,17 +30,17 @@ def teacher_targets(
     With `labels`, also `teacher_ce`. With no tokens, nothing.
     """
     shard, found = Shard.of(len(weight_vH), vocab_size, group), []
-    objective = Objective.forward_kl(shard, hidden_NH.device, temperature, compile=False)
+    config = ChunkConfig.forward_kl(shard, hidden_NH.device, temperature, compile=False)
     most = chunk_tokens(len(weight_vH), hidden_NH) // (1 if uniform is None else 2)  # Draws need fp64 sums.
     buffer = shard.buffer(hidden_NH, min(most, len(hidden_NH)))
     for part in chunks(len(hidden_NH), most):
         logits_nv, terms = shard.logits(hidden_NH[part], weight_vH, buffer), {}
         if labels is not None:
-            terms["teacher_ce"] = cross_entropy_of(objective, logits_nv, labels[part])
+            terms["teacher_ce"] = cross_entropy_of(config, logits_nv, labels[part])
         if uniform is None:
-            targets = sparse.top_targets(objective, logits_nv, k)
+            targets = sparse.top_targets(config, logits_nv, k)
         else:
-            targets = sparse.sampled_targets(objective, logits_nv, k, uniform[part])
+            targets = sparse.sampled_targets(config, logits_nv, k, uniform[part])
         rest = torch.full_like(targets.logprobs[:, 0], -torch.inf) if targets.rest is None else targets.rest
         found.append(terms | {"indices": targets.indices, "logprobs": targets.logprobs, "rest": rest})
     return {name: torch.cat([item[name] for item in found]) for name in (found[0] if found else ())}

@@ -1,4 +1,1 @@
-"""Architectures, checkpoints, pruning, adapters, and the model that holds student and teacher.
-
-`architecture`, `gpt_fields`, `labels`, `selection` and the `hf_` modules need no NeMo, so a run is planned without it.
-"""
+"""A rank's part of a Megatron GPT: building it, loading it, and running it on a packed batch."""

@@ -10,22 +10,26 @@ from typing import Any
 import torch
 from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, gather_from_sequence_parallel_region
+from megatron.core.transformer import TransformerConfig
 from modelopt.torch.distill import DistillationModel
 from torch import Tensor, nn
 
-from nemo_distill.models.lora import seeded
-from nemo_distill.models.stream import Stream, run_trunk
+from nemo_distill.losses import SparseTargets
+from nemo_distill.models.gpt import seeded
+from nemo_distill.models.packed_batch import PackedBatch, run_trunk
 from nemo_distill.models.taps import tapped
 from nemo_distill.recipe.loss import Hidden
 
 STUDENT, TEACHER = "student", "teacher"
 Slot = tuple[str, str]
 """A model, and a module's name or "" for the running hidden states."""
+Slots = dict[Slot, int]
+"""The width of each thing that travels between stages."""
 
 
 @dataclasses.dataclass
-class Final:
-    """What a model's last stage hands to the head."""
+class FinalStates:
+    """A model's final hidden states at the target tokens, and this rank's rows of its output layer."""
 
     hidden_nh: Tensor
     weight_vh: Tensor
@@ -33,13 +37,17 @@ class Final:
 
 @dataclasses.dataclass
 class Outputs:
-    student: Final
-    teacher: Final | None
+    student: FinalStates
+    teacher: FinalStates | None
     pairs: list[tuple[Tensor, Tensor]]
-    """For each hidden pair, the projected student's and the teacher's states at the stream's `sharded` targets."""
+    """For each hidden pair, the projected student's and the teacher's states at the batch's `sharded` targets."""
 
 
-def _projection(student: Any, teacher: Any, seed: int, number: int) -> nn.Module:
+Targets = FinalStates | SparseTargets | None
+"""What a teacher says of a micro-batch: all that its logits follow from, some log-probabilities, or nothing."""
+
+
+def _projection(student: TransformerConfig, teacher: TransformerConfig, seed: int, number: int) -> nn.Module:
     if student.hidden_size == teacher.hidden_size:
         return nn.Identity()
     projection = nn.Linear(student.hidden_size, teacher.hidden_size, dtype=student.params_dtype)
@@ -56,22 +64,18 @@ class Distiller(DistillationModel, GPTModel):
     @classmethod
     def of(
         cls,
-        student: Any,
-        teacher: Any | None,
+        student: GPTModel,
+        teacher: GPTModel | None,
         pairs: list[Hidden],
-        slots: dict[Slot, int],
+        slots: Slots,
         is_classifier: bool,
         seed: int,
     ) -> "Distiller":
-        """`student` itself becomes the distiller. `slots` gives the width of each thing that travels between stages."""
+        """`student` itself becomes the distiller."""
         model: Distiller = cls.convert(student)
         model.modify(teacher or nn.Module(), criterion={})
-        model._pairs, model._slots, model._is_classifier, model._has_teacher = (
-            pairs,
-            slots,
-            is_classifier,
-            teacher is not None,
-        )
+        model._pairs, model._slots = pairs, slots
+        model._is_classifier, model._has_teacher = is_classifier, teacher is not None
         if model.post_process and teacher is not None:
             made = [_projection(model.config, teacher.config, seed, number) for number in range(len(pairs))]
             model.projections = nn.ModuleList(made)
@@ -89,51 +93,48 @@ class Distiller(DistillationModel, GPTModel):
     def set_input_tensor(self, received: list[Tensor | None] | Tensor | None) -> None:
         self._received = received[0] if isinstance(received, list) else received
 
-    def forward(self, *, stream: Stream, with_teacher: bool) -> Tensor | Outputs:
+    def forward(self, *, batch: PackedBatch, with_teacher: bool) -> Tensor | Outputs:
+        """The tensor for the next stage, or on the last the `Outputs`. Collective over tensor and context ranks."""
         received, self._received = self._received, None
         parts = () if received is None else received.split(list(self._slots.values()), -1)
         states: dict[Slot, Tensor] = dict(zip(self._slots, parts, strict=False))
         with_teacher = with_teacher and self._has_teacher
         if with_teacher:  # first, so that its activations are gone before the student's are kept
             with torch.no_grad():
-                states |= self._advance(self.teacher_model, TEACHER, stream, states)
-        states |= self._advance(self, STUDENT, stream, states)
+                states |= self._advance(self.teacher_model, TEACHER, batch, states)
+        states |= self._advance(self, STUDENT, batch, states)
 
         if not self.post_process:
             own = states[STUDENT, ""]
-            return torch.cat(
-                [
-                    states[slot] if slot in states else own.new_zeros(*own.shape[:2], width)
-                    for slot, width in self._slots.items()
-                ],
-                -1,
-            )
+            absent = (slot for slot in self._slots if slot not in states)
+            states |= {slot: own.new_zeros(*own.shape[:2], self._slots[slot]) for slot in absent}
+            return torch.cat([states[slot] for slot in self._slots], -1)
         pairs = []
         for pair, projection in (
             zip(self._pairs, self.projections, strict=True) if self._pairs and self.training else ()
         ):
             ours, theirs = (
-                states[slot].squeeze(1)[stream.sharded_places]
+                states[slot].squeeze(1)[batch.sharded_indices]
                 for slot in ((STUDENT, pair.student), (TEACHER, pair.teacher))
             )
             pairs.append((projection(ours), theirs.detach()))
-        teacher = self._final(self.teacher_model, states[TEACHER, ""], stream) if with_teacher else None
-        return Outputs(self._final(self, states[STUDENT, ""], stream), teacher, pairs)
+        teacher = self._final(self.teacher_model, states[TEACHER, ""], batch) if with_teacher else None
+        return Outputs(self._final(self, states[STUDENT, ""], batch), teacher, pairs)
 
-    def _advance(self, gpt: Any, owner: str, stream: Stream, states: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
+    def _advance(self, gpt: GPTModel, owner: str, batch: PackedBatch, states: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
         gpt.decoder.set_input_tensor(None if gpt.pre_process else states[owner, ""].contiguous())
         with tapped(gpt, [getattr(pair, owner) for pair in self._pairs if self.training]) as outputs:
-            outputs[""] = run_trunk(gpt, stream)
+            outputs[""] = run_trunk(gpt, batch)
         gpt.decoder.set_input_tensor(None)
         return {(owner, name): output for name, output in outputs.items()}
 
-    def _final(self, gpt: Any, hidden: Tensor, stream: Stream) -> Final:
+    def _final(self, gpt: GPTModel, hidden: Tensor, batch: PackedBatch) -> FinalStates:
         # Each tensor rank's part of the vocabulary adds to the gradient. A classifier's head is whole on each.
         group, partial = self.pg_collection.tp, not self._is_classifier
         if self.config.sequence_parallel:
             hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=partial, group=group)
-        hidden = hidden.squeeze(1).index_select(0, stream.places)
+        hidden = hidden.squeeze(1).index_select(0, batch.target_indices)
         if partial and not self.config.sequence_parallel:
             hidden = copy_to_tensor_model_parallel_region(hidden, group=group)
         weight = gpt.output_layer()
-        return Final(hidden, gpt.shared_embedding_or_output_weight() if weight is None else weight)
+        return FinalStates(hidden, gpt.shared_embedding_or_output_weight() if weight is None else weight)

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import xxhash
 from megatron.core import parallel_state
 from megatron.core.activations import squared_relu
+from megatron.core.models.gpt import GPTModel
 from megatron.core.utils import make_sharded_tensor_for_checkpoint, make_tp_sharded_tensor_for_checkpoint
 from nemo.collections import llm
 from nemo.collections.llm.fn import activation
@@ -14,10 +16,10 @@ from nemo.collections.llm.gpt.model import llama, qwen3
 from torch import Tensor, nn
 
 from nemo_distill.launch.rank import open_store
-from nemo_distill.models.architecture import CONFIG_FIELDS, Architecture
-from nemo_distill.plan.layout import Layout
 from nemo_distill.portable.engine import has_transformer_engine
 from nemo_distill.portable.layers import block_spec
+from nemo_distill.specs.architecture import CONFIG_FIELDS, Architecture
+from nemo_distill.specs.layout import Layout
 
 ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu, "squared_relu": squared_relu}
 # A config class before those that it derives from.
@@ -38,20 +40,25 @@ NEEDS_TRANSFORMER_ENGINE = dict.fromkeys(
 )
 
 
-def gpt_config(shape: Architecture, dtype: torch.dtype, **settings: Any) -> Any:
+def gpt_config(arch: Architecture, dtype: torch.dtype, **settings: Any) -> llm.GPTConfig:
     """The config that stock NeMo would have for this model, with further `settings`."""
-    config_class = llama.Llama31Config if shape.scale_factor else CLASSES[shape.family][0]
+    config_class = llama.Llama31Config if arch.scale_factor else CLASSES[arch.family][0]
     known = {field.name for field in dataclasses.fields(config_class)}
-    fields = {name: getattr(shape, name) for name in CONFIG_FIELDS & known} | shape.other | NEEDS_TRANSFORMER_ENGINE
+    fields = {name: getattr(arch, name) for name in CONFIG_FIELDS & known} | arch.other | NEEDS_TRANSFORMER_ENGINE
     fields |= {
-        "activation_func": ACTIVATIONS[shape.activation_func],
-        "num_query_groups": shape.groups,
-        "kv_channels": shape.head_size,
+        "activation_func": ACTIVATIONS[arch.activation_func],
+        "num_query_groups": arch.groups,
+        "kv_channels": arch.head_size,
     }
     fields |= {"params_dtype": dtype, "bf16": dtype == torch.bfloat16}
-    fields["bias_activation_fusion"] = shape.activation_func == "silu" and shape.gated_linear_unit
-    fields["share_embeddings_and_output_weights"] |= bool(shape.num_labels)  # To NeMo a classifier has no output layer.
+    fields["bias_activation_fusion"] = arch.activation_func == "silu" and arch.gated_linear_unit
+    fields["share_embeddings_and_output_weights"] |= bool(arch.num_labels)  # To NeMo a classifier has no output layer.
     return config_class(**fields | settings)
+
+
+def seeded(seed: int, name: str) -> torch.Generator:
+    """A generator for one named tensor, which is then the same whichever rank draws it."""
+    return torch.Generator().manual_seed(xxhash.xxh3_64_intdigest(name.encode(), seed) >> 1)
 
 
 def _leave_empty(weight: Tensor) -> None:
@@ -59,22 +66,22 @@ def _leave_empty(weight: Tensor) -> None:
 
 
 def rank_config(
-    shape: Architecture,
+    arch: Architecture,
     dtype: torch.dtype,
     layout: Layout,
     vocab_rows: int,
     initialise: bool = False,
     recomputes: bool = False,
-) -> Any:
+) -> llm.GPTConfig:
     """The config of a model that runs in `layout`, with `vocab_rows` rows in its embedding.
 
-    `recomputes`: whole layers run again in the backward pass.
+    Layers find the Architecture as its `arch`. `recomputes`: whole layers run again in the backward pass.
     """
-    fused, experts = has_transformer_engine(), bool(shape.num_moe_experts)
+    fused, experts = has_transformer_engine(), bool(arch.num_moe_experts)
     settings: dict[str, Any] = {
         "transformer_layer_spec": block_spec,
         "vocab_size": vocab_rows,
-        "share_embeddings_and_output_weights": shape.tied,
+        "share_embeddings_and_output_weights": arch.tied,
         "use_cpu_initialization": layout.accelerator == "cpu",
         "calculate_per_token_loss": True,
         "tensor_model_parallel_size": layout.tensor,
@@ -97,21 +104,23 @@ def rank_config(
         "apply_query_key_layer_scaling": False,  # for fp16 alone; Transformer Engine refuses it otherwise
     }
     # Compiled, dropout draws other masks, and may keep other tensors when a layer is recomputed.
-    if shape.hidden_dropout or not fused:
+    if arch.hidden_dropout or not fused:
         settings["bias_dropout_fusion"] = False
-    if shape.activation_func == "squared_relu" and layout.accelerator == "cpu":
+    if arch.activation_func == "squared_relu" and layout.accelerator == "cpu":
         settings["activation_func"] = activation.squared_relu  # Megatron's compiles at any size, or fails.
     if experts and not fused:
         settings["bias_activation_fusion"] = False
     if layout.pipeline > 1:
-        stages = [["decoder"] * count for count in layout.layers_by_stage(shape.num_layers)]
+        stages = [["decoder"] * count for count in layout.layers_by_stage(arch.num_layers)]
         stages[0].insert(0, "embedding")
         stages[-1].append("loss")
         settings["pipeline_model_parallel_layout"] = stages
     if not initialise:
         settings |= dict.fromkeys(("init_method", "output_layer_init_method", "embedding_init_method"), _leave_empty)
         settings["perform_initialization"] = layout.tensor > 1
-    return gpt_config(shape, dtype, **settings)
+    config = gpt_config(arch, dtype, **settings)
+    config.arch = arch
+    return config
 
 
 class OutputWeight(nn.Module):
@@ -138,8 +147,9 @@ class OutputWeight(nn.Module):
         return {} if self.weight is None else {name: make_tp_sharded_tensor_for_checkpoint(self.weight, name)}
 
 
-def build_gpt(config: Any, num_labels: int | None, vp_stage: int | None = None) -> Any:
-    gpt = config.configure_model(None, vp_stage=vp_stage)
+def build_gpt(config: llm.GPTConfig, vp_stage: int | None = None) -> GPTModel:
+    """This rank's part of one pipeline chunk, from a `rank_config`."""
+    gpt, num_labels = config.configure_model(None, vp_stage=vp_stage), config.arch.num_labels
     if gpt.post_process:
         weight = gpt.output_layer.weight
         if num_labels:
@@ -148,10 +158,10 @@ def build_gpt(config: Any, num_labels: int | None, vp_stage: int | None = None) 
     return gpt
 
 
-def whole_gpt(shape: Architecture, dtype: torch.dtype, initialise: bool = False) -> Any:
+def whole_gpt(arch: Architecture, dtype: torch.dtype, initialise: bool = False) -> GPTModel:
     """All of a model in this one CPU process, to convert or export. Its memory is untouched until filled."""
     if not torch.distributed.is_initialized():
         torch.distributed.init_process_group("gloo", store=open_store(), rank=0, world_size=1)
         parallel_state.initialize_model_parallel()
-    assert shape.vocab_size
-    return build_gpt(rank_config(shape, dtype, Layout("cpu"), shape.vocab_size, initialise), shape.num_labels)
+    assert arch.vocab_size
+    return build_gpt(rank_config(arch, dtype, Layout("cpu"), arch.vocab_size, initialise))

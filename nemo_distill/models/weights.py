@@ -1,12 +1,13 @@
 """A model's tensors and Megatron's distributed checkpoints: loading with every tensor accounted for."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.models.gpt import GPTModel
 
 from nemo_distill.errors import BadInput, listing
 from nemo_distill.manifest import Manifest
@@ -17,7 +18,7 @@ PREFIX = "module."
 Sharded = dict[str, Any]
 
 
-def sharded_tensors(chunks: Iterable[Any], metadata: dict[str, Any] | None = None) -> Sharded:
+def sharded_tensors(chunks: Iterable[GPTModel], metadata: dict[str, Any] | None = None) -> Sharded:
     """Where this rank's tensors lie in a checkpoint. Transformer Engine's `_extra_state` is no tensor of the model."""
     return {
         f"{number}/{name}": entry
@@ -33,7 +34,7 @@ def stored_tensors(checkpoint: Path) -> dict[str, Any]:
 
 
 def _content_metadata(checkpoint: Path) -> Any:
-    """Checks the small files of `weights/` first. An export's `context/` is the user's to edit. All ranks call it.
+    """Checks the small files of `weights/` first. An export's `context/` is the user's to edit. Collective.
 
     One rank checks, to spare the file system. The others wait for its finding, so that all name the same file.
     """
@@ -82,7 +83,7 @@ def _require_match(checkpoint: Path, sharded: Sharded, key: str, vocab_size: int
 
 @torch.no_grad()
 def read_into(entries: Iterable[Any], checkpoint: Path) -> None:
-    """Copy a checkpoint's values into the tensors that the entries describe. All ranks call it, each for any parts.
+    """Copy a checkpoint's values into the tensors that the entries describe. Collective; each rank asks for any parts.
 
     Main memory holds one stored block at a time. Raises `Damaged` if what is read is not as it was written.
     """
@@ -113,11 +114,11 @@ def _read_once(entries: Iterable[Any], checkpoint: Path) -> None:
             torch.distributed.broadcast(tensor, group=group, group_src=reader)
 
 
-def load_weights(chunks: list[Any], checkpoint: Path, key: str, vocab_size: int) -> None:
-    """Load a NeMo 2 checkpoint, which the recipe's `key` gave. Adapters and projections are not expected in it."""
+def load_weights(
+    chunks: list[GPTModel], checkpoint: Path, key: str, vocab_size: int, is_new: Callable[[str], bool] = lambda _: False
+) -> None:
+    """Load a NeMo 2 checkpoint, which the recipe's `key` gave, but for projections and what `is_new`. Collective."""
     sharded = sharded_tensors(chunks, _content_metadata(checkpoint))
-    sharded = {
-        name: entry for name, entry in sharded.items() if ".adapter." not in name and ".projections." not in name
-    }
+    sharded = {name: entry for name, entry in sharded.items() if not (is_new(entry.key) or ".projections." in name)}
     _require_match(checkpoint, sharded, key, vocab_size)
     _read_once(sharded.values(), checkpoint)

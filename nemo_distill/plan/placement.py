@@ -5,8 +5,9 @@ import dataclasses
 from nemo_distill.errors import BadInput
 from nemo_distill.launch.hardware import cpu_is_fast_at_bf16, gpus
 from nemo_distill.launch.tasks import Task
-from nemo_distill.plan.layout import Demands, Layout, with_least_devices
+from nemo_distill.plan.constraints import LayoutConstraints, with_least_devices
 from nemo_distill.recipe import Recipe
+from nemo_distill.specs.layout import Layout
 
 
 def accelerator_for(recipe: Recipe, elsewhere: bool = False) -> str:
@@ -34,9 +35,9 @@ def _joined(recipe: Recipe, task: Task) -> tuple[int, int | None]:
     return task.nodes, devices
 
 
-def place(demands: Demands, task: Task | None = None, elsewhere: bool = False) -> Layout:
+def place(constraints: LayoutConstraints, task: Task | None = None, elsewhere: bool = False) -> Layout:
     """The recipe's layout, or an error with the nearest ones that work."""
-    recipe, parallel = demands.recipe, demands.recipe.parallel
+    recipe, parallel = constraints.recipe, constraints.recipe.parallel
     accelerator = accelerator_for(recipe, elsewhere)
     if accelerator == "cpu" and recipe.train.layers == "transformer_engine":
         raise BadInput("train.layers=transformer_engine needs GPUs; to run on CPU ranks, set train.layers=auto")
@@ -59,5 +60,5 @@ def place(demands: Demands, task: Task | None = None, elsewhere: bool = False) -
     )
     layout = dataclasses.replace(layout, sequence=parallel.tensor > 1 and parallel.sequence is not False)
     layout = layout if devices else with_least_devices(layout)
-    demands.require(layout, resize=not devices)
+    constraints.require(layout, resize=not devices)
     return layout

@@ -3,36 +3,38 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 
+from nemo_distill.arithmetic import ceil_div
 from nemo_distill.cache.folder import TeacherCache
 from nemo_distill.data.corpus import Corpus
 from nemo_distill.data.forms import RowMaker
 from nemo_distill.data.survey import Survey
 from nemo_distill.errors import BadInput
+from nemo_distill.hf.config import export_warnings, hf_config, read_architecture
 from nemo_distill.launch.launcher import Launcher
-from nemo_distill.models.architecture import Architecture
-from nemo_distill.models.hf_config import export_warnings, hf_config, read_architecture
-from nemo_distill.plan.cast import Cast, find_cast
-from nemo_distill.plan.job import Job, Loaded
-from nemo_distill.plan.layout import Demands, Layout
+from nemo_distill.plan.constraints import LayoutConstraints
+from nemo_distill.plan.job import Job
 from nemo_distill.plan.memory import memory_by_part
+from nemo_distill.plan.models import ModelCheckpoint, ResolvedModels, resolve_models
 from nemo_distill.plan.placement import place, precision_for
 from nemo_distill.plan.schedule import learning_rate
-from nemo_distill.plan.targets import targets_from, teacher_cache
+from nemo_distill.plan.teacher import TeacherSpec, choose_teacher, resident_teacher, teacher_cache
 from nemo_distill.plan.template_date import with_template_date
 from nemo_distill.recipe import Recipe
 from nemo_distill.runs.continuation import has_progress
 from nemo_distill.runs.folder import RunFolder
+from nemo_distill.specs.architecture import Architecture
+from nemo_distill.specs.layout import Layout
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     recipe: Recipe
     """Resolved."""
-    cast: Cast
-    demands: Demands
+    models: ResolvedModels
+    constraints: LayoutConstraints
     layout: Layout
     survey: Survey
-    targets_from: str
+    teacher: TeacherSpec
     steps: int | None
     """Unknown for `train.epochs` over a source whose size is unknown."""
     short_steps: list[tuple[int, int]]
@@ -41,16 +43,16 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         """What `check` and `run` print of a plan that they accept."""
-        exports = self.demands.trains and self.recipe.export.hf
+        exports = self.constraints.trains and self.recipe.export.hf
         return [
             *self.survey.warnings,
-            *(export_warnings(self.cast.student.shape, self.recipe.task) if exports else ()),
+            *(export_warnings(self.models.student.arch, self.recipe.task) if exports else ()),
             *self._stretched_schedule(),
         ]
 
     def _stretched_schedule(self) -> Iterator[str]:
         folder, optim = RunFolder.of(self.recipe), self.recipe.optim
-        if not (self.demands.trains and self.steps and has_progress(folder)):
+        if not (self.constraints.trains and self.steps and has_progress(folder)):
             return
         before, done = folder.record().steps, max(folder.checkpoint_steps(), default=0)
         if before < self.steps and optim.schedule != "constant" and done > (optim.warmup_steps or 0):
@@ -69,40 +71,37 @@ class Plan:
     @property
     def resident(self) -> list[Architecture]:
         """The models that are in memory together."""
-        return [shape for owner, shape in self.demands.models.items() if owner in ("student", "teacher")]
+        return [arch for owner, arch in self.constraints.models.items() if owner in ("student", "teacher")]
 
     def memory(self, layout: Layout | None = None) -> dict[str, int]:
         return memory_by_part(
-            self.recipe, layout or self.layout, self.recipe.train.precision, self.resident, self.demands.trains
+            self.recipe, layout or self.layout, self.recipe.train.precision, self.resident, self.constraints.trains
         )
 
-    def cache(self, read_weights: bool = True) -> TeacherCache | None:
-        if not (self.recipe.teacher and self.recipe.teacher.cache):
-            return None
-        return teacher_cache(self.recipe, self.cast, self.survey.corpus, read_weights)
+    def cache_of_weights(self) -> TeacherCache:
+        """`teacher.cache`, with the digest of the teacher's weights among its settings. They are read for that."""
+        return teacher_cache(self.recipe, self.models, self.corpus, read_weights=True)
 
-    def job_for(self, model: Loaded) -> Job:
+    def job_for(self, model: ModelCheckpoint) -> Job:
         """A job that runs one model forward."""
-        return Job(self.recipe, self.layout, self.corpus, self.cast.tokenizer.size, model).without_learning()
+        return Job(self.recipe, self.layout, self.corpus, self.models.tokenizer.size, model).without_learning()
 
 
-def _demands(recipe: Recipe, cast: Cast, command: str) -> Demands:
-    is_cached = bool(recipe.teacher and recipe.teacher.cache)
+def _constraints(recipe: Recipe, models: ResolvedModels, command: str) -> LayoutConstraints:
+    teacher = resident_teacher(recipe, models)
     if command == "cache":
-        if not (is_cached and cast.teacher):
+        if teacher or not models.teacher:
             raise BadInput("teacher.cache.path is required by `cache`; set it to a new folder")
-        return Demands({"teacher": cast.teacher.shape}, recipe, trains=False)
+        return LayoutConstraints({"teacher": models.teacher.arch}, recipe, trains=False)
     if recipe.export.hf:
-        hf_config(cast.student.shape, recipe.task)
-    models = {"student": cast.student.shape} | (
-        {"teacher": cast.teacher.shape} if cast.teacher and not is_cached else {}
-    )
-    if recipe.student.prune and recipe.student.prune.sizes and cast.student.origin:
-        models["uncut student"] = cast.student.origin
-    return Demands(models, recipe)
+        hf_config(models.student.arch, recipe.task)
+    held = {"student": models.student.arch} | ({"teacher": teacher.arch} if teacher else {})
+    if recipe.student.prune and recipe.student.prune.sizes and models.student.source_arch:
+        held["uncut student"] = models.student.source_arch
+    return LayoutConstraints(held, recipe)
 
 
-def _resolved(given: Recipe, cast: Cast, layout: Layout, source: str, steps: int | None) -> Recipe:
+def _resolved(given: Recipe, models: ResolvedModels, layout: Layout, teacher: TeacherSpec, steps: int | None) -> Recipe:
     recipe, folder = given.model_copy(deep=True), RunFolder.of(given)
     train, optim = recipe.train, recipe.optim
     # A run keeps the defaults that it started with, on another machine and when it is made longer.
@@ -115,11 +114,11 @@ def _resolved(given: Recipe, cast: Cast, layout: Layout, source: str, steps: int
     if steps:
         optim.warmup_steps = steps // 20 if optim.warmup_steps is None else optim.warmup_steps
         train.eval_every, train.save_every = (
-            every or -(-steps // 10) for every in (train.eval_every, train.save_every)
+            every or ceil_div(steps, 10) for every in (train.eval_every, train.save_every)
         )
     recipe.parallel.nodes, recipe.parallel.devices = layout.nodes, layout.devices
-    recipe.tokenizer, recipe.num_labels = cast.tokenizer_location, cast.student.shape.num_labels
-    if source == "labels":
+    recipe.tokenizer, recipe.num_labels = models.tokenizer_location, models.student.arch.num_labels
+    if not teacher.has_logits:
         recipe.loss.logits.weight = 0.0
     return recipe
 
@@ -137,8 +136,8 @@ def _short_steps(folder: RunFolder, corpus: Corpus | None) -> list[tuple[int, in
     return short
 
 
-def row_maker(recipe: Recipe, cast: Cast) -> RowMaker:
-    return RowMaker(cast.tokenizer, recipe.task, cast.student.shape.num_labels, recipe.data)
+def row_maker(recipe: Recipe, models: ResolvedModels) -> RowMaker:
+    return RowMaker(models.tokenizer, recipe.task, models.student.arch.num_labels, recipe.data)
 
 
 def make_plan(
@@ -149,20 +148,21 @@ def make_plan(
     elsewhere: bool = False,
 ) -> Plan:
     """What is quick to check comes first. `elsewhere`: the work will be done on another machine."""
-    cast = find_cast(recipe, launcher, needs_teacher=command == "cache")
-    recipe = with_template_date(recipe, row_maker(recipe, cast))
-    demands = _demands(recipe, cast, command)
-    layout = place(demands, launcher.task, elsewhere)
-    survey = look_at_data(row_maker(recipe, cast))
-    source = targets_from(recipe, survey.columns, survey.validation_columns)
-    teacher = cast.teacher and cast.teacher.weights
-    if teacher and not teacher.is_nemo and (survey.columns + survey.validation_columns)["teacher_tokens"]:
-        read_architecture(teacher.folder, teacher.key)  # With a context, its rows are longer than data.seq_length.
+    models = resolve_models(recipe, launcher, needs_teacher=command == "cache")
+    recipe = with_template_date(recipe, row_maker(recipe, models))
+    constraints = _constraints(recipe, models, command)
+    layout = place(constraints, launcher.task, elsewhere)
+    survey = look_at_data(row_maker(recipe, models))
+    teacher = choose_teacher(recipe, models, survey)
+    weights = models.teacher and models.teacher.weights
+    if weights and not weights.is_nemo and (survey.columns + survey.validation_columns)["teacher_tokens"]:
+        read_architecture(weights.folder, weights.key)  # With a context, its rows are longer than data.seq_length.
     steps, train = recipe.train.steps, recipe.train
-    short = _short_steps(RunFolder.of(recipe), survey.corpus) if demands.trains else []
+    short = _short_steps(RunFolder.of(recipe), survey.corpus) if constraints.trains else []
     if train.epochs and survey.sequences:
         sequences = (
             survey.corpus.sequences_in(train.epochs) if survey.corpus else round(train.epochs * survey.sequences)
         )
-        steps = -(-(sequences + sum(count for _, count in short)) // train.global_batch_size)
-    return Plan(_resolved(recipe, cast, layout, source, steps), cast, demands, layout, survey, source, steps, short)
+        steps = ceil_div(sequences + sum(count for _, count in short), train.global_batch_size)
+    resolved = _resolved(recipe, models, layout, teacher, steps)
+    return Plan(resolved, models, constraints, layout, survey, teacher, steps, short)

@@ -9,27 +9,27 @@ from nemo_distill.storage import digest
 
 
 def _inputs(plan: Plan, folder: RunFolder, read_weights: bool) -> dict[str, str]:
-    inputs, cast = {"tokenizer": plan.cast.tokenizer.numbering}, plan.cast
+    inputs, models = {"tokenizer": plan.models.tokenizer.numbering}, plan.models
     if corpus := plan.survey.corpus:
         inputs |= {"data.train": corpus.train.key, "data.validation": corpus.validation.key}
-    if (cache := plan.cache(read_weights=False)) and (recorded := cache.recorded()):
+    if (cache := plan.teacher.cache) and (recorded := cache.recorded()):
         inputs["teacher.cache"] = digest(recorded["settings"])
     moved = moved_inputs(folder, plan.recipe)
     # Once there is a checkpoint, only LoRA loads the student's weights again.
-    for key, member, is_loaded in (
-        ("teacher.weights", cast.teacher if plan.targets_from == "teacher" else None, True),
-        ("student.weights", cast.student, plan.recipe.student.lora or not has_progress(folder)),
+    for key, model, is_loaded in (
+        ("teacher.weights", plan.teacher.resident, True),
+        ("student.weights", models.student, plan.recipe.student.lora or not has_progress(folder)),
     ):
-        if member and member.weights and (key in moved or (is_loaded and read_weights)):
-            inputs[key] = member.weights.fingerprint()
+        if model and model.weights and (key in moved or (is_loaded and read_weights)):
+            inputs[key] = model.weights.fingerprint()
     return inputs
 
 
 def record_of(plan: Plan, read_weights: bool = True) -> Record:
     """Without `read_weights`, only weights whose path has changed are read for their digest."""
-    folder, cast = RunFolder.of(plan.recipe), plan.cast
+    folder, models = RunFolder.of(plan.recipe), plan.models
     inputs = _inputs(plan, folder, read_weights)
-    record = Record(cast.student.shape, cast.teacher.shape if cast.teacher else None, plan.steps or 0, inputs)
+    record = Record(models.student.arch, models.teacher.arch if models.teacher else None, plan.steps or 0, inputs)
     record.end_tokens = plan.survey.corpus.end_tokens if plan.survey.corpus else None
     if not has_progress(folder):
         return record
@@ -47,7 +47,7 @@ def record_of(plan: Plan, read_weights: bool = True) -> Record:
 
 def replaced_student(plan: Plan, record: Record) -> list[str]:
     """A warning if the weights that the run began with are now others. The run is right, as it no longer reads them."""
-    weights, first = plan.cast.student.weights, record.inputs.get("student.weights")
+    weights, first = plan.models.student.weights, record.inputs.get("student.weights")
     if not (weights and first and first != weights.fingerprint()):
         return []
     return [

@@ -9,15 +9,15 @@ from typing import Any
 
 from nemo_distill.data.tokenizer import has_tokenizer
 from nemo_distill.errors import BadInput
-from nemo_distill.hub import local_folder
+from nemo_distill.hf.config import read_architecture
+from nemo_distill.hf.folder import refuse_adapter, weight_files
+from nemo_distill.hf.tensors import require_whole
+from nemo_distill.hub import HUB, local_folder
+from nemo_distill.launch.entrypoints import Entrypoint
 from nemo_distill.launch.launcher import Launcher
-from nemo_distill.models.architecture import Architecture
-from nemo_distill.models.gpt_fields import UNSUPPORTED
-from nemo_distill.models.hf_config import read_architecture
-from nemo_distill.models.hf_folder import refuse_adapter, weight_files
-from nemo_distill.models.hf_tensors import require_whole
-from nemo_distill.recipe.values import HUB
 from nemo_distill.runs.folder import RunFolder
+from nemo_distill.specs.architecture import Architecture
+from nemo_distill.specs.gpt_fields import UNSUPPORTED
 from nemo_distill.storage import digest, digest_files, home, write_json
 
 
@@ -27,7 +27,7 @@ class Weights:
     key: str
     folder: Path
     is_nemo: bool
-    shape: Architecture
+    arch: Architecture
     """As stored."""
     tokenizer: str | None
 
@@ -45,13 +45,13 @@ class Weights:
         return digest_files(files or sorted(path for path in (self.folder / "weights").rglob("*") if path.is_file()))
 
 
-def ask_nemo(launcher: Launcher, question: str, *arguments: object, about: object = None) -> Any:
+def ask_nemo(launcher: Launcher, question: Entrypoint, *arguments: object, about: object = None) -> Any:
     """The answer of a function of `nemo_config`. It needs NeMo imported, which is slow, so it is remembered."""
     versions = [importlib.metadata.version("nemo-toolkit"), sorted(Architecture.model_fields), UNSUPPORTED]
     memo = home() / "descriptions" / digest(question, arguments[:1], about, versions)
     with contextlib.suppress(FileNotFoundError, ValueError):
         return json.loads(memo.read_bytes())
-    write_json(memo, launcher.alone(f"nemo_distill.models.nemo_config:{question}", *arguments))
+    write_json(memo, launcher.run_single_process(question, *arguments))
     return json.loads(memo.read_bytes())
 
 
@@ -66,14 +66,14 @@ def _of_checkpoint(folder: Path, location: str, key: str, launcher: Launcher) ->
     if not (folder / "weights" / "metadata.json").exists():
         raise BadInput(f"{key}: {folder} has no weights/metadata.json; copy the whole checkpoint")
     files = [path for path in (folder / "context" / "io.json", folder / "weights" / ".metadata") if path.exists()]
-    found = ask_nemo(launcher, "describe_checkpoint", folder, key, about=digest_files(files))
+    found = ask_nemo(launcher, Entrypoint.DESCRIBE_CHECKPOINT, folder, key, about=digest_files(files))
     tokenizer = found["tokenizer"]
     tokenizer = tokenizer if tokenizer is None or tokenizer.startswith(HUB) else str(folder / tokenizer)
     return Weights(location, key, folder, True, Architecture(**found["architecture"]), tokenizer)
 
 
 def find_weights(location: str, key: str, launcher: Launcher, tokens: int = 0, only_teaches: bool = False) -> Weights:
-    """The last two arguments are `hf_shape.shape_of`'s."""
+    """The last two arguments are `hf_shape.architecture_of`'s."""
     folder = local_folder(location, key)
     if (run := RunFolder(folder)).is_started:
         return _of_run(run, location, key)
@@ -85,7 +85,7 @@ def find_weights(location: str, key: str, launcher: Launcher, tokens: int = 0, o
             f"{key}: {location} is not a Hugging Face model (config.json), a NeMo 2 checkpoint (context/ and weights/) "
             "or a run folder; give one of those"
         )
-    shape = read_architecture(folder, key, tokens, only_teaches)
+    arch = read_architecture(folder, key, tokens, only_teaches)
     if not location.startswith(HUB):
-        require_whole(folder, shape, key)
-    return Weights(location, key, folder, False, shape, location if has_tokenizer(folder) else None)
+        require_whole(folder, arch, key)
+    return Weights(location, key, folder, False, arch, location if has_tokenizer(folder) else None)

@@ -42,11 +42,11 @@ class Documents(PackedSeqParams):
     """In training, if the student's routers have a loss. Layers get no other object of the micro-batch."""
 
     @classmethod
-    def of(cls, boundaries: list[int], ranges: list[tuple[int, int]], device: torch.device) -> "Documents":
+    def of(cls, cu_seqlens: list[int], ranges: list[tuple[int, int]], device: torch.device) -> "Documents":
         pieces = [
             (number, max(start, first) - first, min(end, last) - first)
             for start, end in ranges
-            for number, (first, last) in enumerate(itertools.pairwise(boundaries))
+            for number, (first, last) in enumerate(itertools.pairwise(cu_seqlens))
             if max(start, first) < min(end, last)
         ]
         queries, keys = [end - start for _, start, end in pieces], [end for _, _, end in pieces]
@@ -57,7 +57,7 @@ class Documents(PackedSeqParams):
             cu_seqlens_kv=cumulative if keys == queries else moved(np.cumsum([0, *keys], dtype=np.int32), device),
             max_seqlen_q=max(queries),
             max_seqlen_kv=max(keys),
-            lengths=np.diff(boundaries).tolist(),
+            lengths=np.diff(cu_seqlens).tolist(),
             pieces=pieces,
-            key_ranges=[(max(first for first in boundaries if first <= start), end) for start, end in ranges],
+            key_ranges=[(max(first for first in cu_seqlens if first <= start), end) for start, end in ranges],
         )

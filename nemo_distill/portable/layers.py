@@ -49,7 +49,7 @@ def recomputed(function: Callable[..., Any], *arguments: Any, **options: Any) ->
     return checkpoint(call, *arguments, *options.values(), use_reentrant=False, context_fn=contexts)
 
 
-class StreamAttention(SelfAttention):
+class PackedSelfAttention(SelfAttention):
     """Self-attention over one stream of documents, rotated by each token's own position.
 
     Megatron's rotation ignores position ids, and needs each document padded for context parallelism.
@@ -112,7 +112,7 @@ def block_spec(config: Any, vp_stage: int | None = None) -> TransformerBlockSubm
             parts.pre_mlp_layernorm = Norm
         else:
             parts.pre_mlp_layernorm, parts.mlp.submodules.linear_fc1 = IdentityOp, NormLinear
-    spec.module, spec.submodules.self_attention.module = Layer, StreamAttention
+    spec.module, spec.submodules.self_attention.module = Layer, PackedSelfAttention
     if not engine_attention(config):
         spec.submodules.self_attention.submodules.core_attention = DocumentAttention
     return TransformerBlockSubmodules(layer_specs=[spec] * get_num_layers_to_build(config, vp_stage), layer_norm=norm)

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from nemo_distill.hub import HUB
 from nemo_distill.recipe.schema import Recipe
-from nemo_distill.recipe.values import HUB
 
 # What a run may change between one start and the next. Its length may grow, which is checked apart.
 FREE = (

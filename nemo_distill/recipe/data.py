@@ -9,7 +9,8 @@ from typing import Any, Literal
 from pydantic import Field, field_validator, model_validator
 
 from nemo_distill.errors import suggestion
-from nemo_distill.recipe.values import HUB, InputPath, Section, Template, about_key
+from nemo_distill.hub import HUB
+from nemo_distill.recipe.values import InputPath, Section, Template, about_key
 
 ROW_FIELDS = frozenset(
     {"text", "messages", "conversations", "tools", "system", "prompt", "completion", "instruction", "input", "output"}

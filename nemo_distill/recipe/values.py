@@ -9,9 +9,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, mod
 from pydantic_core import PydanticCustomError
 
 from nemo_distill.errors import suggestion
+from nemo_distill.hub import HUB
 from nemo_distill.recipe.yaml_file import plain_numbers
 
-HUB = "hf://"
 BUILTIN = "builtin://"
 RESOLVED = {"resolved": True}  # The context of a second reading, in which `${NAME}` in an absolute path is text.
 _PATH_LIKE = (str, Path, int, float)  # A folder may be called 2024, or 3.10.

@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 from nemo_distill.errors import BadInput, listing
-from nemo_distill.models.architecture import Architecture
-from nemo_distill.models.labels import label_names
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.comparison import OF_FIRST_READER, describe_change, differences, fixed_settings, input_paths
 from nemo_distill.runs.folder import EXPORTS, Record, RunFolder
+from nemo_distill.specs.architecture import Architecture
+from nemo_distill.specs.labels import label_names
 
 _RESULTS = ("recipe.yaml", "metrics.jsonl", "checkpoints", *EXPORTS, "tokenizer", "pruning.json", "report.html")
 
@@ -23,11 +23,11 @@ def moved_inputs(folder: RunFolder, recipe: Recipe) -> dict[str, str]:
     return {key: path for key, path in before.items() if now.get(key, path) != path}
 
 
-def _shape_changes(owner: str, before: Architecture | None, after: Architecture | None) -> list[str]:
+def _architecture_changes(owner: str, before: Architecture | None, after: Architecture | None) -> list[str]:
     """A model's config file may have been edited, and `null` in a recipe's `config` is a value."""
     dumps = [
-        shape and shape.spelt_out().model_dump(mode="json", exclude={"hf_settings"}) | {"id2label": label_names(shape)}
-        for shape in (before, after)
+        arch and arch.spelt_out().model_dump(mode="json", exclude={"hf_settings"}) | {"id2label": label_names(arch)}
+        for arch in (before, after)
     ]
     return [describe_change(f"the {owner}'s {name}", *pair) for name, pair in differences(dumps).items()]
 
@@ -49,8 +49,8 @@ def _changes(folder: RunFolder, recipe: Recipe, record: Record) -> list[str]:
         describe_change(key, *pair) for key, pair in fixed_settings(earlier, recipe).items() if key not in moved
     ]
     return settings or [
-        *_shape_changes("student", stored.student, record.student),
-        *_shape_changes("teacher", stored.teacher, record.teacher),
+        *_architecture_changes("student", stored.student, record.student),
+        *_architecture_changes("teacher", stored.teacher, record.teacher),
         *(
             f"  {name}: its content has changed" + f" (it was {moved.get(name)})" * (name in moved)
             for name, content in record.inputs.items()

@@ -10,11 +10,11 @@ from typing import Any
 
 from nemo_distill.errors import BadInput, Damaged, listing
 from nemo_distill.manifest import remove_checkpoint, seal, unused
-from nemo_distill.models.architecture import Architecture
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.loading import LAST_RECIPE, load_stored
 from nemo_distill.recipe.yaml_file import dump_yaml
 from nemo_distill.runs.metrics import Metrics
+from nemo_distill.specs.architecture import Architecture
 from nemo_distill.storage import discard, draft_of, flush, home, locked, read_versioned, write_file, write_json
 from nemo_distill.versions import installed_versions
 

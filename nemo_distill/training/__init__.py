@@ -1,1 +1,1 @@
-"""What runs in a rank: NeMo's trainer assembled, and the jobs that use it."""
+"""What runs in a rank. Start reading at `train.py`."""

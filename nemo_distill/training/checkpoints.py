@@ -12,14 +12,8 @@ import torch
 from nemo_distill.models import checkpoint_files, weights
 from nemo_distill.runs.folder import RunFolder
 from nemo_distill.storage import draft_of
-from nemo_distill.training.assembly import Strategy
+from nemo_distill.training.runner import ModelRunner
 from nemo_distill.training.state import make_empty_state, own_blocks
-
-
-def gather_parameters(strategy: Strategy) -> None:
-    """After an update each data-parallel rank has only its share of the new weights, until the next forward pass."""
-    if strategy.ddp_config.overlap_param_gather:
-        strategy.megatron_parallel.force_param_sync()
 
 
 def _used_up(items: list[Any]) -> Iterator[Any]:
@@ -34,8 +28,9 @@ class Checkpointer:
     The thread takes part in no collective. The training loop learns when all ranks are done, and then calls `commit`.
     """
 
-    def __init__(self, strategy: Strategy, folder: RunFolder, keep: int) -> None:
-        self._strategy, self._folder, self._keep = strategy, folder, keep
+    def __init__(self, runner: ModelRunner, folder: RunFolder, keep: int) -> None:
+        self._strategy, self._folder, self._keep = runner.strategy, folder, keep
+        self._is_added = runner.provider.is_added
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: tuple[int, Future[list[checkpoint_files.Written]]] | None = None
         self._committing: Future[None] | None = None
@@ -63,7 +58,7 @@ class Checkpointer:
         """In the background, a copy of the rank's share in main memory is written. Otherwise, wait for the end."""
         self.finish()
         started = time.perf_counter()
-        blocks = own_blocks(self._strategy.chunks, self._strategy.optimizers[0], with_replicas=False)
+        blocks = own_blocks(self._strategy.chunks, self._strategy.optimizers[0], self._is_added, with_replicas=False)
         if in_background:
             copies = _used_up([checkpoint_files.on_host(block) for block in blocks])
             self._writing = step, self._thread.submit(self._write, step, copies, started)
@@ -98,10 +93,9 @@ class Checkpointer:
             torch.distributed.barrier()
 
     def restore(self, step: int) -> None:
-        """Each rank reads its share, and the weights are then gathered as after an update."""
+        """Each rank reads its share, and the weights are then gathered as after an update. Collective."""
         optimizer = self._strategy.optimizers[0]
         make_empty_state(optimizer, step)
-        weights.read_into(
-            own_blocks(self._strategy.chunks, optimizer, with_replicas=True), self._folder.checkpoint(step)
-        )
+        blocks = own_blocks(self._strategy.chunks, optimizer, self._is_added, with_replicas=True)
+        weights.read_into(blocks, self._folder.checkpoint(step))
         self._strategy.megatron_parallel.force_param_sync()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from nemo_distill.models.weights import PREFIX, sharded_tensors
-from nemo_distill.training.assembly import Rank
+from nemo_distill.training.runner import ModelRunner
 
 
 def _broken_tensor(chunks: list[Any]) -> str | None:
@@ -16,12 +16,12 @@ def _broken_tensor(chunks: list[Any]) -> str | None:
     return next((names[0].removeprefix(PREFIX) for names in everyone if names), None)
 
 
-def cause_of_nan(rank: Rank, updates: int) -> str:
-    """The likeliest, with its remedy, for a figure from a student of so many updates. All ranks call it."""
-    job = rank.job
-    if job.teacher and (name := _broken_tensor([chunk.teacher_model for chunk in rank.strategy.chunks])):
+def cause_of_nan(runner: ModelRunner, updates: int) -> str:
+    """The likeliest, with its remedy, for a metric of a student of so many updates. Collective."""
+    job = runner.job
+    if job.teacher.checkpoint and (name := _broken_tensor([chunk.teacher_model for chunk in runner.strategy.chunks])):
         return f"The teacher's {name} holds NaN or infinity; give teacher.weights a sound copy."
     if updates:
         return "Lower optim.lr, or look at the data."
-    models = "student.weights" + " and teacher.weights" * bool(job.teacher)
+    models = "student.weights and teacher.weights" if job.teacher.checkpoint else "student.weights"
     return f"No update had been made yet, so optim.lr is not the cause: look at {models}, and at the data."

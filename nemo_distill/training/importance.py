@@ -11,26 +11,25 @@ import torch.nn.functional as F
 from megatron.core import parallel_state
 from torch import Tensor
 
-from nemo_distill.launch import channel
+from nemo_distill.launch import rank_io
 from nemo_distill.launch.messages import Progress
-from nemo_distill.models.selection import Importance
 from nemo_distill.plan.job import Job
 from nemo_distill.portable.norms import normalised
-from nemo_distill.training.assembly import Rank
-from nemo_distill.training.feed import Feed
+from nemo_distill.specs.selection import Importance
+from nemo_distill.training.runner import ModelRunner
 
 
 class _Sums:
     """Each rank adds what it sees to tables of the whole model; one all-reduce then completes them."""
 
     def __init__(self, job: Job, device: torch.device) -> None:
-        shape, self._layout = job.student.shape, job.layout
-        self._head_size, self._tensor_rank = shape.head_size, parallel_state.get_tensor_model_parallel_rank()
-        norms = (2 * shape.num_layers + 1, shape.hidden_size)
-        sizes = {"layers": (shape.num_layers,), "normed": norms, "energy": norms}
+        arch, self._layout = job.student.arch, job.layout
+        self._head_size, self._tensor_rank = arch.head_size, parallel_state.get_tensor_model_parallel_rank()
+        norms = (2 * arch.num_layers + 1, arch.hidden_size)
+        sizes = {"layers": (arch.num_layers,), "normed": norms, "energy": norms}
         sizes |= {
-            "neurons": (shape.num_layers, shape.ffn_hidden_size),
-            "heads": (shape.num_layers, shape.num_attention_heads),
+            "neurons": (arch.num_layers, arch.ffn_hidden_size),
+            "heads": (arch.num_layers, arch.num_attention_heads),
         }
         self.tables = {name: torch.zeros(size, dtype=torch.float64, device=device) for name, size in sizes.items()}
 
@@ -38,7 +37,7 @@ class _Sums:
         gpt.register_forward_pre_hook(self._note_padding, with_kwargs=True)
         for layer in gpt.decoder.layers:
             number, attention = layer.layer_number - 1, layer.self_attention
-            layer.register_forward_hook(functools.partial(self._turn, number), with_kwargs=True)
+            layer.register_forward_hook(functools.partial(self._layer_importance, number), with_kwargs=True)
             attention.linear_qkv.register_forward_pre_hook(functools.partial(self._norm, 2 * number, gpt.config))
             attention.linear_proj.register_forward_pre_hook(functools.partial(self._heads, number))
             if not gpt.config.num_moe_experts:
@@ -50,7 +49,7 @@ class _Sums:
             gpt.decoder.final_layernorm.register_forward_pre_hook(functools.partial(self._norm, -1, gpt.config))
 
     def _note_padding(self, _module: Any, _arguments: Any, options: dict[str, Any]) -> None:
-        self._is_token: Tensor = options["stream"].is_token
+        self._is_token: Tensor = options["batch"].is_token
 
     def _residual(self, states: Tensor) -> Tensor:
         """The real tokens of a [t, 1, h] tensor that this rank answers for."""
@@ -62,7 +61,9 @@ class _Sums:
         part: Tensor = self.tables[name][layer].chunk(self._layout.tensor)[self._tensor_rank]
         return part
 
-    def _turn(self, layer: int, _module: Any, _arguments: Any, options: dict[str, Any], output: Any) -> None:
+    def _layer_importance(
+        self, layer: int, _module: Any, _arguments: Any, options: dict[str, Any], output: Any
+    ) -> None:
         self.tables["layers"][layer] += (
             1 - F.cosine_similarity(self._residual(options["hidden_states"]), self._residual(output[0]))
         ).sum()
@@ -88,16 +89,16 @@ class _Sums:
 
 
 def measure_importance(job: Job, sequences: int) -> Importance:
-    """`job.student` is the model to be cut. The sample does not depend on the recipe's seed, so a sweep shares it."""
-    rank, feed = Rank(job).start_without_optimizer(), Feed(job, "train")
-    sums = _Sums(job, rank.strategy.root_device)
-    for chunk in rank.strategy.chunks:
+    """`job.student` is the model to prune. Collective. The sample ignores the recipe's seed, so a sweep shares it."""
+    runner, batch_size = ModelRunner.without_optimizer(job), job.recipe.train.global_batch_size
+    sums = _Sums(job, runner.strategy.root_device)
+    for chunk in runner.strategy.chunks:
         sums.watch(chunk)
     sequences = min(sequences, len(job.corpus.train))
-    for start in range(0, sequences, feed.batch_size):
-        channel.report(Progress("Measuring what to keep", start, sequences))
-        sample = job.corpus.in_training_order(0, start, min(start + feed.batch_size, sequences))
-        rank.forward(feed.forward_batches(sample), lambda stream, outputs: None)
+    for start in range(0, sequences, batch_size):
+        rank_io.report(Progress("Measuring what to keep", start, sequences))
+        sample = job.corpus.in_training_order(0, start, min(start + batch_size, sequences))
+        runner.forward(runner.micro_batches(sample), lambda batch, outputs: None)
     for table in sums.tables.values():
         torch.distributed.all_reduce(table)
     found = {name: table.cpu().numpy() for name, table in sums.tables.items()}

@@ -1,4 +1,4 @@
-"""Megatron's distributed AdamW, its schedule, and the adapters' L1 term."""
+"""Megatron's distributed AdamW (ZeRO-1), and the division of the gradients by the count of targets."""
 
 from typing import Any
 
@@ -8,7 +8,8 @@ from megatron.core import parallel_state
 from megatron.core.optimizer import OptimizerConfig
 from torch import Tensor, nn
 
-from nemo_distill.recipe.schema import Recipe
+from nemo_distill.recipe.schema import Optim
+from nemo_distill.transforms.base import StudentTransform
 
 
 def parts_of(optimizer: Any) -> list[Any]:
@@ -18,8 +19,7 @@ def parts_of(optimizer: Any) -> list[Any]:
 
 
 class Optimizer(nl.MegatronOptimizerModule):
-    def __init__(self, recipe: Recipe) -> None:
-        optim = recipe.optim
+    def __init__(self, optim: Optim, transforms: list[StudentTransform]) -> None:
         config = OptimizerConfig(
             lr=optim.lr,
             weight_decay=optim.weight_decay,
@@ -30,9 +30,10 @@ class Optimizer(nl.MegatronOptimizerModule):
         )
         super().__init__(config, no_weight_decay_cond=self._never_decays)
         self._decay_embeddings = optim.decay_embeddings
-        self._l1 = recipe.student.lora.l1 if recipe.student.lora else 0.0
-        self.l1_norm: Tensor | float = 0.0
-        """This rank's part of that of all adapters, before the last update."""
+        self._transforms = transforms
+        self.penalty_weights = {name: weight for own in transforms for name, weight in own.penalties.items()}
+        self.penalties: dict[str, Tensor | float] = dict.fromkeys(self.penalty_weights, 0.0)
+        """This rank's part of each, before the last update."""
 
     def io_init(self, **_: Any) -> None:
         """NeMo would record the arguments, and for a second optimizer in a process takes the base class's for ours."""
@@ -53,27 +54,20 @@ class Optimizer(nl.MegatronOptimizerModule):
     def on_train_batch_start(self, *_: Any) -> None:
         """NeMo's would log the rate through Lightning."""
 
-    def set_learning_rate(self, rate: float) -> None:
+    def set_lr(self, rate: float) -> None:
+        self.lr = rate
         for part in parts_of(self._optimizers[0]):
             for group in part.optimizer.param_groups:
                 group["lr"] = rate
 
     @torch.no_grad()
     def finalize_model_grads(self, chunks: list[Any], targets: Tensor, **options: Any) -> None:
-        """Sum the gradients over the ranks, and divide by the global count of targets."""
+        """Sum the gradients over the ranks, and divide by the global count of targets. Collective."""
         super().finalize_model_grads(chunks, None, **options)  # Given the count, it would wait to see if that is 0.
         pipeline = parallel_state.get_pipeline_model_parallel_group()
         torch.distributed.broadcast(targets, group=pipeline, group_src=pipeline.size() - 1)
         torch.distributed.all_reduce(targets, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
         for chunk in chunks:
             chunk.scale_gradients(1.0 / targets.clamp(min=1))
-        if not self._l1:
-            return
-        # The term depends on no token, and its weights lie on every stage: so it joins the finished gradient.
-        adapters: list[Tensor] = [
-            weight for chunk in chunks for name, weight in chunk.named_parameters() if ".adapter." in name
-        ]
-        for weight in adapters:
-            weight.main_grad.add_(weight.sign(), alpha=self._l1)  # type: ignore[attr-defined]
-        if parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0:
-            self.l1_norm = torch.stack([weight.abs().sum(dtype=torch.float32) for weight in adapters]).sum()
+        for transform in self._transforms:
+            self.penalties |= transform.finalize_grads(chunks)

@@ -6,7 +6,7 @@ formats fail on PyTorch's AdamW, do not move between expert-parallel sizes, and 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,12 +31,17 @@ def _blocks(entry: Any, flat: Tensor, start: int, prefix: str) -> Iterator[Shard
             at += math.prod(size)
 
 
-def own_blocks(chunks: list[Any], optimizer: Any, with_replicas: bool) -> Iterator[ShardedTensor]:
-    """Views of this rank's share of the trained weights and of their optimizer state.
+def own_blocks(
+    chunks: list[Any], optimizer: Any, is_added: Callable[[str], bool], with_replicas: bool
+) -> Iterator[ShardedTensor]:
+    """Views of this rank's share of the trained weights, their optimizer state, and other tensors that `is_added`.
 
     Replicas are what another tensor or pipeline rank holds too: they are loaded, and not saved.
     """
     by_parameter = {id(entry.data): entry for entry in sharded_tensors(chunks).values()}
+    for entry in by_parameter.values():
+        if is_added(entry.key) and not entry.data.requires_grad and (with_replicas or not any(entry.replica_id)):
+            yield from _blocks(entry, entry.data.view(-1), 0, "")
     for part in parts_of(optimizer):
         for parameter in part.model_param_gbuf_map:
             entry = by_parameter[id(parameter)]

@@ -3,34 +3,40 @@
 from collections.abc import Callable
 from typing import Any
 
-from nemo_distill.launch import channel
+from nemo_distill.launch import rank_io
 from nemo_distill.launch.messages import Progress
+from nemo_distill.models.distiller import Outputs
+from nemo_distill.models.packed_batch import PackedBatch
+from nemo_distill.objectives import build_objective
 from nemo_distill.plan.job import Job
-from nemo_distill.training.assembly import Rank
-from nemo_distill.training.feed import Feed
-from nemo_distill.training.figures import ValidationFigures
+from nemo_distill.teachers import build_teacher
 from nemo_distill.training.generation import continuations
+from nemo_distill.training.runner import ModelRunner
 
 
-def validate(rank: Rank, gives_way: Callable[[], bool] = lambda: False) -> dict[str, Any] | None:
-    """None if it `gives_way`, which all ranks are asked between two batches, and must answer alike."""
-    job = rank.job
-    figures = ValidationFigures(job, rank.strategy.root_device)
-    feed, split = Feed(job, "validation"), job.corpus.validation
-    for start in range(0, len(split), feed.batch_size):
+def validate(runner: ModelRunner, gives_way: Callable[[], bool] = lambda: False) -> dict[str, Any] | None:
+    """The metrics, or None if it `gives_way`, which is asked between batches, and alike on all ranks. Collective."""
+    job, split, size = runner.job, runner.job.corpus.validation, runner.job.recipe.train.global_batch_size
+    teacher, objective = build_teacher(job, "validation"), build_objective(job)
+    metrics = runner.metric_sums(objective.eval_metrics)
+
+    def score(batch: PackedBatch, outputs: Outputs) -> None:
+        metrics.count_targets(batch.per_target["channels"])
+        objective.evaluate(batch, outputs, teacher.targets(batch, outputs), metrics)
+
+    for start in range(0, len(split), size):
         if start and gives_way():
             return None
-        channel.report(Progress("Validating", start, len(split)))
-        rank.forward(feed.forward_batches(split.between(start, start + feed.batch_size)), figures)
-    means = figures.tally.means()
-    if "kl" in means and job.targets_from != "teacher":
-        means["kl_from"] = "rows" if job.targets_from == "rows" else "top_k"
-    return means
+        rank_io.report(Progress("Validating", start, len(split)))
+        teacher.annotate(batches := runner.micro_batches(split.between(start, start + size)))
+        runner.forward(batches, score)
+    means = metrics.all_reduce()[0]
+    return means | ({"kl_from": teacher.source} if "kl" in means and teacher.source else {})
 
 
 def evaluate(
     job: Job, prompts: list[list[int]], length: int, ends: set[int]
 ) -> tuple[dict[str, Any] | None, dict[str, list[list[int]]]]:
-    """A finished student's validation figures, and both models' continuations of the prompts."""
-    rank = Rank(job).start_without_optimizer()
-    return validate(rank), continuations(rank, Feed(job, "validation").batcher, prompts, length, ends)
+    """A finished student's validation metrics, and both models' continuations of the prompts. Collective."""
+    runner = ModelRunner.without_optimizer(job)
+    return validate(runner), continuations(runner, prompts, length, ends)

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from nemo_distill.errors import BadInput
+from nemo_distill.hf.config import hf_config, read_architecture
 from nemo_distill.hub import local_folder
 from nemo_distill.launch.hardware import gpus
 from nemo_distill.launch.launcher import Launcher
-from nemo_distill.models.architecture import Architecture
-from nemo_distill.models.hf_config import hf_config, read_architecture
-from nemo_distill.plan.cast import configured, named_architecture
+from nemo_distill.plan.models import configured, named_architecture
 from nemo_distill.plan.weights import find_weights
 from nemo_distill.recipe import Recipe, load_recipe
 from nemo_distill.recipe.models import Model
+from nemo_distill.specs.architecture import Architecture
 from nemo_distill.storage import write_json
 
 LLAMA = Architecture(
@@ -69,7 +69,7 @@ def _stored(section: Model, owner: str, launcher: Launcher) -> Architecture | st
         return str(error).partition(";")[0]
     if (folder / "config.json").exists():
         return read_architecture(folder, key)
-    return find_weights(section.weights, key, launcher).shape
+    return find_weights(section.weights, key, launcher).arch
 
 
 def case_of(recipe: Recipe, launcher: Launcher, say: Callable[[str], None]) -> Case:
@@ -81,14 +81,14 @@ def case_of(recipe: Recipe, launcher: Launcher, say: Callable[[str], None]) -> C
             say(f"A Llama stands in for the {owner}, whose config is not at hand ({found})")
             found = LLAMA.changed(family="mixtral", num_moe_experts=4) if recipe.parallel.expert > 1 else LLAMA
             found = found.changed(num_layers=1000)  # so that any hidden pair's layer exists
-        shape = configured(found, section, owner, launcher)
+        arch = configured(found, section, owner, launcher)
         try:
-            hf_config(shape)
+            hf_config(arch)
         except BadInput:
             say(f"A Llama stands in for the {owner}, as transformers has no model of its shape")
-            shape = LLAMA.changed(num_layers=shape.num_layers)
-        outputs = recipe.num_labels or shape.num_labels or (1 if recipe.task == "regression" else 3)
-        return shape.changed(num_labels=None if recipe.task == "language_model" else outputs)
+            arch = LLAMA.changed(num_layers=arch.num_layers)
+        outputs = recipe.num_labels or arch.num_labels or (1 if recipe.task == "regression" else 3)
+        return arch.changed(num_labels=None if recipe.task == "language_model" else outputs)
 
     teacher = architecture(recipe.teacher, "teacher", None) if recipe.teacher else None
     student = architecture(recipe.student, "student", teacher or LLAMA)
@@ -123,10 +123,10 @@ def machine_cases(folder: Path, overrides: Sequence[str], launcher: Launcher, ac
             if number and not features:
                 continue
             parallel, usable = {}, ranks
-        shape = LLAMA.changed(**fields)
-        if given.expert > 1 and not shape.num_moe_experts:
+        arch = LLAMA.changed(**fields)
+        if given.expert > 1 and not arch.num_moe_experts:
             continue
         recipe = _recipe(folder, sections | {"parallel": parallel}, overrides)
         if not (is_chosen or (task and task.is_one_rank)):
             recipe.parallel.devices = devices if task else usable
-        yield Case(recipe, shape, shape, features, compiles=number == 0)
+        yield Case(recipe, arch, arch, features, compiles=number == 0)

@@ -12,13 +12,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from nemo_distill.models.architecture import Architecture
+from nemo_distill.hf.files import Tensors, read_hf
+from nemo_distill.hf.tensors import EMBEDDING, OUTPUT
 from nemo_distill.models.gpt import CLASSIFIER_KEY
-from nemo_distill.models.hf_files import Tensors, read_hf
-from nemo_distill.models.hf_tensors import EMBEDDING, OUTPUT
 from nemo_distill.plan.job import Job
 from nemo_distill.recipe.loss import Logits
 from nemo_distill.runs.folder import RunFolder
+from nemo_distill.specs.architecture import Architecture
 from nemo_distill.verify.inputs import model_class
 from nemo_distill.verify.reference import Model, label_term, step_loss, teacher_term
 from nemo_distill.verify.twins import STEPS
@@ -60,7 +60,7 @@ def _stored_state(job: Job, step: int) -> _State:
 
     def under(prefix: str) -> Tensors:
         own = ((key.removeprefix(prefix), tensor) for key, tensor in stored.items() if key.startswith(prefix))
-        return dict(item for name, tensor in own for item in _unstacked(name, tensor, job.student.shape.vocab_size))
+        return dict(item for name, tensor in own for item in _unstacked(name, tensor, job.student.arch.vocab_size))
 
     weights, main, *moments = map(
         under, ["module.", *(f"optimizer.{kind}.module." for kind in ("param", "exp_avg", "exp_avg_sq"))]
@@ -87,15 +87,15 @@ class _Run:
 
     def __init__(self, job: Job) -> None:
         self._job, self._folder, self._optim = job, RunFolder.of(job.recipe), job.recipe.optim
-        self._start = self._twin("student", job.student.shape)
+        self._start = self._twin("student", job.student.arch)
         teacher = self._folder.record().teacher
         self._teacher = Model(teacher, self._twin("teacher", teacher), job) if teacher else None
         states = [_stored_state(job, step) for step in range(1, STEPS + 1)]
         self._states = [self._state_before(states[0]), *states]
 
-    def _twin(self, owner: str, shape: Architecture) -> Tensors:
+    def _twin(self, owner: str, arch: Architecture) -> Tensors:
         folder = Path(getattr(self._job.recipe, owner).weights)
-        return {name: tensor.double() for name, tensor in read_hf(folder, shape, owner).items()}
+        return {name: tensor.double() for name, tensor in read_hf(folder, arch, owner).items()}
 
     def _rounded(self, tensor: Tensor) -> Tensor:
         return tensor.bfloat16().double() if self._job.recipe.train.precision == "bf16" else tensor
@@ -122,7 +122,7 @@ class _Run:
         return _State(weights, weights, zeros, zeros)
 
     def _student(self, weights: Tensors) -> Model:
-        return Model(self._job.student.shape, self._start | weights, self._job)
+        return Model(self._job.student.arch, self._start | weights, self._job)
 
     def _clipped_gradients(self, step: int) -> Tensors:
         before, after, beta = self._states[step - 1].exp_avg, self._states[step].exp_avg, self._optim.betas[0]
@@ -133,7 +133,7 @@ class _Run:
         job, size = self._job, self._job.recipe.train.global_batch_size
         leaves = {name: weight.clone().requires_grad_() for name, weight in self._states[step - 1].weights.items()}
         sequences = job.corpus.in_training_order(job.recipe.seed, (step - 1) * size, step * size)
-        loss = step_loss(job, self._student(leaves), self._teacher if job.teacher else None, sequences)
+        loss = step_loss(job, self._student(leaves), self._teacher if job.teacher.resident else None, sequences)
         gradients = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True, materialize_grads=True)
         norm, row = (
             torch.stack([gradient.norm() for gradient in gradients]).norm(),
@@ -167,20 +167,20 @@ class _Run:
         theirs = [self._teacher(sequence, [])[0] for sequence in sequences] if self._teacher else []
         names = ("mse", "mse_to_teacher") if task == "regression" else ("student_ce", "kl")
         terms = {names[0]: [label_term(task, *pair) for pair in zip(sequences, ours, strict=True)]}
-        if job.teacher:
+        if job.teacher.resident:
             terms[names[1]] = [teacher_term(job, Logits(), *each) for each in zip(sequences, ours, theirs, strict=True)]
         errors = {
             "validation": _worst((_relative(row[name], torch.cat(parts).mean()), name) for name, parts in terms.items())
         }
 
-        exported = model_class(student.shape).from_pretrained(self._folder.path / "hf", dtype=torch.float64)
+        exported = model_class(student.arch).from_pretrained(self._folder.path / "hf", dtype=torch.float64)
         student.use(exported)
         errors["export"] = (
             _relative(torch.cat([student(sequence, [])[0] for sequence in sequences]), torch.cat(ours)),
             "logits",
         )
-        if job.cache:
-            stored = [job.cache.read("validation", sequence)["logprobs"] for sequence in sequences]
+        if job.teacher.cache:
+            stored = [job.teacher.cache.read("validation", sequence)["logprobs"] for sequence in sequences]
             found = torch.cat([torch.from_numpy(part) for part in stored]).exp()
             errors["cache"] = (
                 _relative(found, torch.cat(theirs).softmax(1).topk(found.shape[1]).values),

@@ -9,27 +9,27 @@ import tokenizers
 import torch
 import transformers
 
-from nemo_distill.models.architecture import Architecture
-from nemo_distill.models.hf_config import hf_config
-from nemo_distill.plan.layout import Layout
+from nemo_distill.hf.config import hf_config
 from nemo_distill.recipe import Recipe
+from nemo_distill.specs.architecture import Architecture
+from nemo_distill.specs.layout import Layout
 from nemo_distill.verify import twins
 from nemo_distill.verify.cases import Case
 
 
-def model_class(shape: Architecture) -> Any:
-    return transformers.AutoModelForSequenceClassification if shape.num_labels else transformers.AutoModelForCausalLM
+def model_class(arch: Architecture) -> Any:
+    return transformers.AutoModelForSequenceClassification if arch.num_labels else transformers.AutoModelForCausalLM
 
 
-def hf_model(shape: Architecture, task: str) -> Any:
-    return model_class(shape).from_config(transformers.AutoConfig.for_model(**hf_config(shape, task))).eval()
+def hf_model(arch: Architecture, task: str) -> Any:
+    return model_class(arch).from_config(transformers.AutoConfig.for_model(**hf_config(arch, task))).eval()
 
 
-def _write_model(folder: Path, shape: Architecture, task: str, words: int) -> None:
-    model = hf_model(shape, task)
+def _write_model(folder: Path, arch: Architecture, task: str, words: int) -> None:
+    model = hf_model(arch, task)
     for name, weight in model.named_parameters():
         if weight.dim() == 1:  # Norms of ones and biases of zeros would hide a mix-up.
-            weight.data.normal_(float(name.endswith("weight") and not shape.layernorm_zero_centered_gamma), 0.2)
+            weight.data.normal_(float(name.endswith("weight") and not arch.layernorm_zero_centered_gamma), 0.2)
         weight.data.copy_(weight.bfloat16())  # Both precisions start from the same numbers.
     model.save_pretrained(folder)
     numbered = tokenizers.models.WordLevel({f"w{number}": number for number in range(words)}, "w0")
@@ -58,9 +58,9 @@ def write_inputs(cases: list[tuple[Case, Layout, Path]]) -> None:
     for case, layout, folder in cases:
         words, draw = twins.vocabulary(layout), random.Random(0)
         torch.manual_seed(0)
-        for owner, shape in (("teacher", case.teacher), ("student", case.student)):
-            if shape:
-                twin = twins.twin_of(shape, layout, owner == "teacher")
+        for owner, arch in (("teacher", case.teacher), ("student", case.student)):
+            if arch:
+                twin = twins.twin_of(arch, layout, owner == "teacher")
                 _write_model(folder / owner, twin, case.recipe.task, words)
         for name, count in (("train", 8 * twins.global_batch_size(case, layout)), ("validation", 6)):
             rows = (_row(draw, case.recipe, words, twin.num_labels) for _ in range(count))

@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_distill.data.sequences import Segment, Sequence
-from nemo_distill.models.architecture import Architecture
-from nemo_distill.models.hf_files import Tensors, hf_named
+from nemo_distill.hf.files import Tensors, hf_named
 from nemo_distill.plan.job import Job
 from nemo_distill.recipe.loss import Logits
+from nemo_distill.specs.architecture import Architecture
 from nemo_distill.verify.inputs import hf_model
 
 _MODULES = {"embedding": "embed_tokens", "decoder": "norm", "decoder.final_layernorm": "norm"}
@@ -27,7 +27,7 @@ _PARTS = {"self_attention": "self_attn", "pre_mlp_layernorm": "post_attention_la
 class Model:
     """`tensors` have Megatron's names, and may need gradients."""
 
-    shape: Architecture
+    arch: Architecture
     tensors: Tensors
     job: Job
 
@@ -37,7 +37,7 @@ class Model:
             if lora and (module := name.removesuffix(".adapter.linear_in.weight")) != name:
                 update = self.tensors[f"{module}.adapter.linear_out.weight"] @ first
                 plain[f"{module}.weight"] = plain[f"{module}.weight"] + update * lora.alpha / lora.rank
-        self._named, self._model = hf_named(plain, self.shape), hf_model(self.shape, self.job.recipe.task).double()
+        self._named, self._model = hf_named(plain, self.arch), hf_model(self.arch, self.job.recipe.task).double()
 
     def use(self, model: Any) -> None:
         """Answer from now on with this model's own config and weights."""
@@ -50,7 +50,7 @@ class Model:
         module = self._model.model.get_submodule(_MODULES.get(name) or ".".join(_PARTS.get(p, p) for p in parts))
         # A norm that is fused into the next layer leaves a module behind that passes its input on.
         is_fused = name.endswith("input_layernorm") or (
-            name.endswith("mlp_layernorm") and not self.shape.num_moe_experts
+            name.endswith("mlp_layernorm") and not self.arch.num_moe_experts
         )
 
         def keep(_module: Any, inputs: Any, output: Any) -> None:
@@ -68,7 +68,7 @@ class Model:
             logits = torch.func.functional_call(self._model, self._named, (tokens[None],)).logits
             for hook in hooks:
                 hook.remove()
-            found[""].append(logits if self.shape.num_labels else logits[0, labels >= 0, : self.job.vocab_size])
+            found[""].append(logits if self.arch.num_labels else logits[0, labels >= 0, : self.job.vocab_size])
             for name, values in states.items():
                 found[name].append(values[labels >= 0])
         return torch.cat(found.pop("")), {name: torch.cat(parts) for name, parts in found.items()}
@@ -102,17 +102,17 @@ def _kept(probabilities: Tensor, ids: Tensor, renormalize: bool = False) -> Tens
 
 def _sparse_term(job: Job, sequence: Sequence, s: Tensor) -> Tensor:
     """Against what a cache holds, or the rows bring."""
-    if job.cache:
-        stored = job.cache.read("train", sequence)
+    if job.teacher.cache:
+        stored = job.teacher.cache.read("train", sequence)
         ids, t = torch.from_numpy(stored["indices"]).long(), torch.from_numpy(stored["logprobs"]).double().exp()
     else:
         given = [segment.logprobs for segment in sequence.segments if segment.logprobs]
         indices, logprobs = (torch.from_numpy(np.concatenate(column)) for column in zip(*given, strict=True))
         ids, t = indices.long(), logprobs.double().exp()
-    if job.targets_from == "top_k":
+    if job.teacher.cache and job.teacher.cache.settings["mode"] == "top_k":
         return _divergence(job.recipe.loss.logits, _kept(s, ids), torch.cat([t, 1 - t.sum(1, keepdim=True)], 1))
     cross_entropy = -(t * s.gather(1, ids.clamp(min=0)).log()).sum(1)
-    return cross_entropy + torch.xlogy(t, t).sum(1) if job.cache else cross_entropy
+    return cross_entropy + torch.xlogy(t, t).sum(1) if job.teacher.cache else cross_entropy
 
 
 def teacher_term(job: Job, settings: Logits, sequence: Sequence, student: Tensor, teacher: Tensor | None) -> Tensor:

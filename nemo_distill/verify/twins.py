@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from nemo_distill.models.architecture import Architecture
-from nemo_distill.plan.layout import Layout
 from nemo_distill.recipe import Recipe
+from nemo_distill.specs.architecture import Architecture
+from nemo_distill.specs.layout import Layout
 from nemo_distill.verify.cases import Case
 
 STEPS = 3
@@ -22,24 +22,24 @@ def vocabulary(layout: Layout) -> int:
     return 128 * layout.tensor - 5
 
 
-def twin_of(shape: Architecture, layout: Layout, is_teacher: bool) -> Architecture:
+def twin_of(arch: Architecture, layout: Layout, is_teacher: bool) -> Architecture:
     """The head size stays, as it decides the attention kernel. The teacher is wider and deeper."""
-    unit, experts = math.lcm(32, layout.tensor), shape.num_moe_experts and max(4, 2 * layout.expert)
+    unit, experts = math.lcm(32, layout.tensor), arch.num_moe_experts and max(4, 2 * layout.expert)
     hidden = unit * (2 + is_teacher)
-    return shape.changed(
+    return arch.changed(
         num_layers=max(2, layout.stages) + is_teacher,
         hidden_size=hidden,
         ffn_hidden_size=4 * unit,
         num_query_groups=layout.tensor,
-        num_attention_heads=layout.tensor * min(2, shape.num_attention_heads // shape.groups),
-        kv_channels=shape.head_size,
+        num_attention_heads=layout.tensor * min(2, arch.num_attention_heads // arch.groups),
+        kv_channels=arch.head_size,
         vocab_size=vocabulary(layout) + 2 * is_teacher,
-        seq_length=max(SEQ_LENGTH, shape.seq_length),
-        window_size=shape.window_size and (7, 0),
+        seq_length=max(SEQ_LENGTH, arch.seq_length),
+        window_size=arch.window_size and (7, 0),
         num_moe_experts=experts,
-        moe_ffn_hidden_size=shape.moe_ffn_hidden_size and 2 * unit,
-        moe_router_topk=min(2, shape.moe_router_topk),
-        num_labels=shape.num_labels and min(shape.num_labels, 5),
+        moe_ffn_hidden_size=arch.moe_ffn_hidden_size and 2 * unit,
+        moe_router_topk=min(2, arch.moe_router_topk),
+        num_labels=arch.num_labels and min(arch.num_labels, 5),
         init_method_std=hidden**-0.5,
         hf_settings={},
         other={},
@@ -60,18 +60,18 @@ def twin_recipe(case: Case, layout: Layout, precision: str, inputs: Path, output
     """The case's layout, layers and loss, on the twins and the rows in `inputs`."""
     given = case.recipe.model_dump(exclude_none=True)
     loss, models = given["loss"], dict[str, Any]()
-    for owner, shape in (("student", case.student), ("teacher", case.teacher)):
-        if shape is None:
+    for owner, arch in (("student", case.student), ("teacher", case.teacher)):
+        if arch is None:
             continue
-        twin = twin_of(shape, layout, owner == "teacher")
-        models[owner] = {"weights": str(inputs / owner), "config": _without_router_noise(shape.other)}
+        twin = twin_of(arch, layout, owner == "teacher")
+        models[owner] = {"weights": str(inputs / owner), "config": _without_router_noise(arch.other)}
         if cache := given.get(owner, {}).get("cache"):
             models[owner]["cache"] = cache | {"path": str(inputs / f"cache-{precision}"), "k": _ENTRIES}
         if twin.num_moe_experts and precision == "bf16":  # Rounding would send some tokens to other experts.
             models[owner]["config"]["moe_router_topk"] = twin.num_moe_experts
         for pair in loss["hidden"]:
             if found := re.search(r"\d+", pair[owner]):
-                layer = min(int(found[0]) * twin.num_layers // shape.num_layers, twin.num_layers - 1)
+                layer = min(int(found[0]) * twin.num_layers // arch.num_layers, twin.num_layers - 1)
                 pair[owner] = pair[owner].replace(found[0], str(layer), 1)
     if lora := given["student"].get("lora"):
         rank = math.lcm(8, layout.tensor)

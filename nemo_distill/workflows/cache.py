@@ -2,7 +2,8 @@
 
 from nemo_distill.cache.folder import SPLITS, TeacherCache
 from nemo_distill.data.tokenizer import has_tokenizer
-from nemo_distill.launch.launcher import Launcher, lead
+from nemo_distill.launch.entrypoints import Entrypoint
+from nemo_distill.launch.launcher import Launcher, run_as_leader
 from nemo_distill.launch.server import server_for
 from nemo_distill.launch.tasks import deadline
 from nemo_distill.manifest import write_folder
@@ -13,30 +14,29 @@ from nemo_distill.report.terminal import Display, console
 from nemo_distill.shared import is_whole
 from nemo_distill.storage import home, in_units, locked
 from nemo_distill.workflows import starting
-from nemo_distill.workflows.workshop import Workshop
+from nemo_distill.workflows.context import CommandContext
 
 
-def fill(plan: Plan, shop: Workshop, until: float) -> None:
-    cache = plan.cache()
-    assert cache
+def fill(plan: Plan, ctx: CommandContext, until: float) -> None:
+    cache = plan.cache_of_weights()
     with locked(cache.path / ".lock", f"another process is filling {cache.path}; wait for it"):
-        shop.mending(lambda: _fill(plan, cache, shop, until))
+        ctx.mending(lambda: _fill(plan, cache, ctx, until))
 
 
-def _fill(plan: Plan, cache: TeacherCache, shop: Workshop, until: float) -> None:
-    teacher = plan.cast.teacher
+def _fill(plan: Plan, cache: TeacherCache, ctx: CommandContext, until: float) -> None:
+    teacher = plan.models.teacher
     assert teacher and teacher.weights
-    described = {"weights": teacher.weights.location, "architecture": teacher.shape.model_dump(mode="json")}
+    described = {"weights": teacher.weights.location, "architecture": teacher.arch.model_dump(mode="json")}
     cache.start({"teacher": described, "template_date": plan.recipe.data.template_date})
     if not is_whole(cache.path / "tokenizer", trusts_unsealed=has_tokenizer(cache.path / "tokenizer")):
-        write_folder(cache.path / "tokenizer", plan.cast.tokenizer.pretrained.save_pretrained, cache.path)
+        write_folder(cache.path / "tokenizer", plan.models.tokenizer.pretrained.save_pretrained, cache.path)
     if any(map(cache.missing, SPLITS)):
-        job = plan.job_for(starting.loaded(teacher, shop))
-        shop.launcher.logs = cache.path / "logs"
-        shop.on_ranks("training.caching:fill_cache", job, cache, until, can_stop=True)
+        job = plan.job_for(starting.loaded(teacher, ctx))
+        ctx.launcher.logs = cache.path / "logs"
+        ctx.on_ranks(Entrypoint.FILL_CACHE, job, cache, until, can_stop=True)
     size = cache.size
     targets = sum(getattr(plan.corpus, split).statistics["target_tokens"] for split in SPLITS)
-    shop.display.say(
+    ctx.display.say(
         f"The cache in {cache.path} is whole: {targets:,} target tokens in {in_units(size)}, "
         f"{size / targets:.1f} bytes each"
     )
@@ -48,10 +48,10 @@ def fill_cache(recipe: Recipe) -> None:
 
     def work(launcher: Launcher) -> None:
         with Display(console()) as display:
-            shop = Workshop(launcher, display)
-            plan = shop.plan(recipe, "cache")
-            shop.require_room(plan)
-            shop.warn(plan.warnings)
-            fill(plan, shop, until)
+            ctx = CommandContext(launcher, display)
+            plan = ctx.plan(recipe, "cache")
+            ctx.require_resources(plan)
+            ctx.warn(plan.warnings)
+            fill(plan, ctx, until)
 
-    lead(work, home() / "logs", recipe.parallel.timeout_seconds)
+    run_as_leader(work, home() / "logs", recipe.parallel.timeout_seconds)

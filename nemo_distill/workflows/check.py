@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from nemo_distill.data.survey import survey
 from nemo_distill.errors import BadInput
 from nemo_distill.launch.launcher import Launcher
-from nemo_distill.models.architecture import Architecture
 from nemo_distill.plan.plan import Plan, make_plan
 from nemo_distill.plan.record import record_of
-from nemo_distill.plan.room import Fit, cache_size, host_memory, require_disk, run_size
+from nemo_distill.plan.resources import MemoryCheck, cache_size, host_memory, require_disk, run_size
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.schema import Slurm
 from nemo_distill.report.tables import print_facts, print_table
 from nemo_distill.report.terminal import console, warn
 from nemo_distill.runs.continuation import require_continuable
 from nemo_distill.runs.folder import RunFolder
+from nemo_distill.specs.architecture import Architecture
 from nemo_distill.storage import home, in_units
 
 
@@ -23,7 +23,7 @@ def checked_plan(recipe: Recipe, command: str, elsewhere: bool, cache_may_be_mis
     require_disk(plan)
     if command == "run":
         require_continuable(RunFolder.of(recipe), plan.recipe, record_of(plan, read_weights=False))
-    if cache := plan.cache(read_weights=False):
+    if cache := plan.teacher.cache:
         must_be_whole = command == "run" and not cache_may_be_missing
         if must_be_whole and plan.survey.corpus:
             cache.require_whole()
@@ -32,21 +32,19 @@ def checked_plan(recipe: Recipe, command: str, elsewhere: bool, cache_may_be_mis
     return plan
 
 
-def _described(shape: Architecture) -> str:
-    experts = f", {shape.num_moe_experts} experts" if shape.num_moe_experts else ""
-    return (
-        f"{shape.parameters:,} parameters ({shape.family}, {shape.num_layers} layers of {shape.hidden_size}{experts})"
-    )
+def _described(arch: Architecture) -> str:
+    experts = f", {arch.num_moe_experts} experts" if arch.num_moe_experts else ""
+    return f"{arch.parameters:,} parameters ({arch.family}, {arch.num_layers} layers of {arch.hidden_size}{experts})"
 
 
-def _facts(plan: Plan, fit: Fit) -> Iterator[tuple[str, object]]:
+def _facts(plan: Plan, memory: MemoryCheck) -> Iterator[tuple[str, object]]:
     recipe, train, about = plan.recipe, plan.recipe.train, "" if plan.survey.exact else "about "
-    if plan.cast.teacher:
-        yield "Teacher", _described(plan.cast.teacher.shape)
-    yield "Student", _described(plan.cast.student.shape)
-    yield "Tokenizer", f"{recipe.tokenizer}, {plan.cast.tokenizer.size:,} tokens"
+    if plan.models.teacher:
+        yield "Teacher", _described(plan.models.teacher.arch)
+    yield "Student", _described(plan.models.student.arch)
+    yield "Tokenizer", f"{recipe.tokenizer}, {plan.models.tokenizer.size:,} tokens"
     yield "Layout", f"{plan.layout}, {train.precision}"
-    if plan.demands.trains:
+    if plan.constraints.trains:
         each = train.global_batch_size // (train.micro_batch_size * plan.layout.data)
         yield (
             "Batch",
@@ -61,13 +59,13 @@ def _facts(plan: Plan, fit: Fit) -> Iterator[tuple[str, object]]:
             else f"{train.epochs} epochs",
         )
         yield "Disk", f"up to {in_units(run_size(plan))} in {recipe.output_dir}"
-    if cache := plan.cache(read_weights=False):
+    if cache := plan.teacher.cache:
         size, state = cache_size(plan), "" if cache.recorded() else "; to be filled by `nemo-distill cache`"
         yield "Teacher cache", f"{about + in_units(size) if size else 'of unknown size'} in {cache.path}{state}"
-    parts, assumed = plan.memory(), "" if fit.is_known else " (a GPU of 80 GiB is assumed)"
+    parts, assumed = plan.memory(), "" if memory.is_known else " (a GPU of 80 GiB is assumed)"
     yield (
         "Memory of a rank",
-        f"{in_units(sum(parts.values()))} of {in_units(fit.capacity(plan.layout))} usable{assumed}",
+        f"{in_units(sum(parts.values()))} of {in_units(memory.capacity(plan.layout))} usable{assumed}",
     )
     yield from ((f"  {name}", in_units(size)) for name, size in parts.items())
     yield "Memory of a node", f"{in_units(host_memory(plan))} of main memory"
@@ -91,11 +89,11 @@ def check(recipe: Recipe, command: str, gpu_gibibytes: float | None) -> None:
     for_cluster = recipe.parallel.nodes > 1 or recipe.slurm != Slurm()
     elsewhere = for_cluster or recipe.train.accelerator == "gpu" or bool(gpu_gibibytes)
     plan = checked_plan(recipe, command, elsewhere, cache_may_be_missing=True)
-    fit = Fit(plan, gpu_gibibytes and gpu_gibibytes * 2**30)
-    print_facts(_facts(plan, fit))
+    memory = MemoryCheck(plan, gpu_gibibytes and gpu_gibibytes * 2**30)
+    print_facts(_facts(plan, memory))
     print_table(("Source", "Tokens", "Passes"), _sources(plan))
     for warning in plan.warnings:
         warn(warning)
-    if problem := fit.problem():
-        raise BadInput(problem + ("" if fit.is_known else ". For other GPUs than 80 GiB ones, give --gpu-memory"))
+    if problem := memory.problem():
+        raise BadInput(problem + ("" if memory.is_known else ". For other GPUs than 80 GiB ones, give --gpu-memory"))
     console().print("All checks passed.")

@@ -2,7 +2,7 @@
 
 from nemo_distill.data.corpus import prepare_corpus
 from nemo_distill.launch.launcher import Launcher
-from nemo_distill.plan.cast import find_cast
+from nemo_distill.plan.models import resolve_models
 from nemo_distill.plan.plan import row_maker
 from nemo_distill.plan.template_date import with_template_date
 from nemo_distill.recipe import Recipe
@@ -13,7 +13,7 @@ from nemo_distill.storage import home
 
 def inspect_data(recipe: Recipe, show: int, as_json: bool) -> None:
     with Display(console(stderr=True)) as display:
-        cast = find_cast(recipe, Launcher(home() / "logs"))
-        recipe = with_template_date(recipe, row_maker(recipe, cast))
-        corpus = prepare_corpus(recipe.data, row_maker(recipe, cast), display.tokenising)
-    show_data(corpus, cast.tokenizer, show, as_json)
+        models = resolve_models(recipe, Launcher(home() / "logs"))
+        recipe = with_template_date(recipe, row_maker(recipe, models))
+        corpus = prepare_corpus(recipe.data, row_maker(recipe, models), display.tokenising)
+    show_data(corpus, models.tokenizer, show, as_json)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,15 +16,16 @@ from nemo_distill.data.rows import NO_TARGET
 from nemo_distill.data.tokenizer import Tokenizer
 from nemo_distill.errors import BadInput
 from nemo_distill.hub import local_folder
-from nemo_distill.launch.launcher import Launcher, lead
+from nemo_distill.launch.entrypoints import Entrypoint
+from nemo_distill.launch.launcher import Launcher, run_as_leader
 from nemo_distill.launch.server import server_for
 from nemo_distill.manifest import require_undamaged
-from nemo_distill.plan.cast import Cast, Member, find_teacher
-from nemo_distill.plan.job import Job, Loaded
-from nemo_distill.plan.layout import Demands
+from nemo_distill.plan.constraints import LayoutConstraints
+from nemo_distill.plan.job import Job
+from nemo_distill.plan.models import ModelCheckpoint, ModelSpec, ResolvedModels, find_teacher
 from nemo_distill.plan.placement import accelerator_for, place
 from nemo_distill.plan.plan import row_maker
-from nemo_distill.plan.targets import teacher_cache
+from nemo_distill.plan.teacher import choose_for_eval
 from nemo_distill.plan.template_date import with_template_date
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.comparison import FREE, changed_settings, is_among
@@ -33,8 +35,8 @@ from nemo_distill.runs.folder import RunFolder
 from nemo_distill.runs.metrics import as_json_text
 from nemo_distill.storage import home
 from nemo_distill.workflows import starting
+from nemo_distill.workflows.context import CommandContext
 from nemo_distill.workflows.export import end_tokens, export_step
-from nemo_distill.workflows.workshop import Workshop
 
 _ON_THIS_MACHINE = ("parallel.nodes=null", "parallel.devices=null")
 _USED = (
@@ -63,7 +65,7 @@ class Prompts:
 
 
 @contextlib.contextmanager
-def _student(folder: RunFolder, shop: Workshop) -> Iterator[tuple[int, Path]]:
+def _student(folder: RunFolder, ctx: CommandContext) -> Iterator[tuple[int, Path]]:
     """The newest student, and its step."""
     exported = folder.record().exported_step
     if exported and exported >= max(folder.checkpoint_steps(), default=0) and (folder.path / "student").is_dir():
@@ -72,66 +74,58 @@ def _student(folder: RunFolder, shop: Workshop) -> Iterator[tuple[int, Path]]:
     (room := folder.path if folder.is_writable else home()).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=room, prefix=".eval-") as scratch:
         with folder.reading() as step:
-            export_step(folder, step, Path(scratch), shop, names=["student"])
+            export_step(folder, step, Path(scratch), ctx, names=["student"])
         yield step, Path(scratch) / "student"
 
 
-def _job(recipe: Recipe, cast: Cast, student: Path, shop: Workshop) -> Job:
-    """The live teacher is preferred to its cache, except where it was shown a context."""
-    teacher, shape = cast.teacher, cast.student.shape
-    maker = row_maker(recipe, cast)
-    corpus = prepare_corpus(recipe.data, maker, shop.display.tokenising, validation_only=True)
-    shop.warn(corpus.warnings)
-    has_context, cache = corpus.validation.rows_with("teacher_tokens"), None
-    source = "teacher" if teacher else "rows" if corpus.validation.rows_with("logprobs_indices") else "labels"
-    if teacher and recipe.teacher and recipe.teacher.cache and (has_context or not teacher.weights):
-        corpus = prepare_corpus(recipe.data, maker, shop.display.tokenising)
-        cache, source, teacher = teacher_cache(recipe, cast, corpus, read_weights=True), recipe.teacher.cache.mode, None
-        cache.require_whole()
-    elif has_context:
-        shop.display.say("The rows' `context` is not shown to the teacher: that needs teacher.cache.")
-    models = {"student": shape} | ({"teacher": teacher.shape} if teacher else {})
-    layout = place(Demands(models, recipe, trains=False), shop.launcher.task)
-    live = starting.loaded(teacher, shop) if teacher else None
-    own = Loaded(shape, student, "the run's student")
-    return Job(recipe, layout, corpus, cast.tokenizer.size, own, live, cache, source).without_learning()
+def _job(recipe: Recipe, models: ResolvedModels, student: Path, ctx: CommandContext) -> Job:
+    arch, maker = models.student.arch, row_maker(recipe, models)
+    prepare = functools.partial(prepare_corpus, recipe.data, maker, ctx.display.tokenising)
+    ctx.warn((corpus := prepare(validation_only=True)).warnings)
+    teacher = choose_for_eval(recipe, models, corpus, prepare)
+    if corpus.validation.rows_with("teacher_tokens") and not teacher.cache:
+        ctx.display.say("The rows' `context` is not shown to the teacher: that needs teacher.cache.")
+    held = {"student": arch} | ({"teacher": teacher.resident.arch} if teacher.resident else {})
+    layout = place(LayoutConstraints(held, recipe, trains=False), ctx.launcher.task)
+    own, teacher = ModelCheckpoint(arch, student, "the run's student"), starting.with_checkpoint(teacher, ctx)
+    return Job(recipe, layout, corpus, models.tokenizer.size, own, teacher).without_learning()
 
 
-def _input_warnings(folder: RunFolder, recipe: Recipe, cast: Cast, job: Job) -> Iterator[str]:
+def _input_warnings(folder: RunFolder, recipe: Recipe, job: Job) -> Iterator[str]:
     """Overrides of inputs that this job does not read, and inputs that have changed without an override."""
     overridden, recorded = list(changed_settings(folder.recipe(), recipe)), folder.record().inputs
-    unread = [] if job.cache else ["teacher.cache", *["data.train"] * bool(recipe.data.validation)]
+    unread = [] if job.teacher.cache else ["teacher.cache", *["data.train"] * bool(recipe.data.validation)]
     for setting in unread:
         if any(is_among(key, [setting]) for key in overridden):
             yield f"eval does not use {setting} here: it reads data.validation, and prefers a live teacher."
     found = {"data.validation": job.corpus.validation.key}
-    if job.teacher and cast.teacher and cast.teacher.weights:
-        found["teacher.weights"] = cast.teacher.weights.fingerprint()
+    if (teacher := job.teacher.resident) and teacher.weights:
+        found["teacher.weights"] = teacher.weights.fingerprint()
     for name, content in found.items():
         is_meant = any(is_among(key, [name.partition(".")[0]]) for key in overridden)
         if recorded.get(name, content) != content and not is_meant:
             yield f"{name} has changed since the run, so these figures do not compare with the run's."
 
 
-def _evaluate(folder: RunFolder, recipe: Recipe, prompts: Prompts, shop: Workshop) -> dict[str, Any]:
+def _evaluate(folder: RunFolder, recipe: Recipe, prompts: Prompts, ctx: CommandContext) -> dict[str, Any]:
     require_undamaged(folder.path / "tokenizer")
     tokenizer = Tokenizer(folder.path / "tokenizer", recipe.trust_remote_code, recipe.data.chat_template)
-    teacher = find_teacher(recipe, shop.launcher, needs_weights=False)
+    teacher = find_teacher(recipe, ctx.launcher, needs_weights=False)
     if teacher and teacher.weights and teacher.weights.tokenizer:
         theirs = Tokenizer(local_folder(teacher.weights.tokenizer, "teacher.weights"), recipe.trust_remote_code)
         tokenizer.require_agreement(theirs, "teacher")
-    cast = Cast(tokenizer, str(tokenizer.folder), teacher, Member(folder.record().student))
-    recipe = with_template_date(recipe, row_maker(recipe, cast))
-    with _student(folder, shop) as (step, student):
-        job = _job(recipe, cast, student, shop)
-        shop.warn(list(_input_warnings(folder, recipe, cast, job)))
-        asked = prompts.tokens(row_maker(recipe, cast), job.corpus) if recipe.task == "language_model" else []
-        ends = job.student.shape.hf_settings.get("generation", {}).get("eos_token_id") or []
+    models = ResolvedModels(tokenizer, str(tokenizer.folder), teacher, ModelSpec(folder.record().student))
+    recipe = with_template_date(recipe, row_maker(recipe, models))
+    with _student(folder, ctx) as (step, student):
+        job = _job(recipe, models, student, ctx)
+        ctx.warn(list(_input_warnings(folder, recipe, job)))
+        asked = prompts.tokens(row_maker(recipe, models), job.corpus) if recipe.task == "language_model" else []
+        ends = job.student.arch.hf_settings.get("generation", {}).get("eos_token_id") or []
         ends = {tokenizer.pretrained.eos_token_id, *end_tokens(folder), *(ends if isinstance(ends, list) else [ends])}
-        figures, written = shop.on_ranks("training.validation:evaluate", job, asked, prompts.new_tokens, ends)
+        metrics, written = ctx.on_ranks(Entrypoint.EVALUATE, job, asked, prompts.new_tokens, ends)
     texts = {owner: tokenizer.pretrained.batch_decode(rows) for owner, rows in ({"prompt": asked} | written).items()}
     samples = [{owner: column[number] for owner, column in texts.items()} for number in range(len(asked))]
-    return {"step": step, **figures, "continuations": samples}
+    return {"step": step, **metrics, "continuations": samples}
 
 
 def _require_use(folder: RunFolder, recipe: Recipe, display: Display) -> None:
@@ -171,12 +165,12 @@ def evaluate(run: Path, overrides: Sequence[str], prompts: Prompts, as_json: boo
 
     def work(launcher: Launcher) -> None:
         with Display(console(stderr=True)) as display:
-            shop = Workshop(launcher, display)
+            ctx = CommandContext(launcher, display)
             _require_use(folder, recipe, display)
-            result = shop.mending(lambda: _evaluate(folder, recipe, prompts, shop))
+            result = ctx.mending(lambda: _evaluate(folder, recipe, prompts, ctx))
         if as_json:
             print(as_json_text(result, indent=1))
         else:
             _print(result)
 
-    lead(work, folder.writable_logs, recipe.parallel.timeout_seconds)
+    run_as_leader(work, folder.writable_logs, recipe.parallel.timeout_seconds)

@@ -8,19 +8,20 @@ from pathlib import Path
 from nemo_distill.data.chat import end_of_turn_tokens
 from nemo_distill.data.tokenizer import Tokenizer
 from nemo_distill.errors import BadInput, listing
+from nemo_distill.hf.config import is_exportable
 from nemo_distill.hub import split_revision
+from nemo_distill.launch.entrypoints import Entrypoint
 from nemo_distill.launch.launcher import Launcher
 from nemo_distill.manifest import replace_files, require_undamaged, seal
-from nemo_distill.models.hf_config import is_exportable
-from nemo_distill.plan.cast import find_cast
 from nemo_distill.plan.job import Export
+from nemo_distill.plan.models import resolve_models
 from nemo_distill.recipe import Recipe
 from nemo_distill.report.tables import print_results
 from nemo_distill.report.terminal import Display, console
 from nemo_distill.runs.folder import EXPORTS, RunFolder
 from nemo_distill.storage import scratch_for
 from nemo_distill.workflows import starting
-from nemo_distill.workflows.workshop import Workshop
+from nemo_distill.workflows.context import CommandContext
 
 
 def wanted_exports(recipe: Recipe) -> list[str]:
@@ -36,22 +37,22 @@ def end_tokens(folder: RunFolder) -> list[int]:
     return [token for token in (*own, *end_of_turn_tokens(tokenizer)) if token is not None]
 
 
-def _with_frozen_weights(export: Export, folder: RunFolder, to: Path, shop: Workshop) -> Export:
+def _with_frozen_weights(export: Export, folder: RunFolder, to: Path, ctx: CommandContext) -> Export:
     """A LoRA run's checkpoints hold the adapters alone. The teacher is needed only if the student was cut from it."""
     recipe = export.recipe.model_copy(deep=True)
     if recipe.student.weights:
         recipe.teacher, recipe.loss.hidden = None, []
     recipe.tokenizer, recipe.data.chat_template = str(export.tokenizer), None
-    cast = find_cast(recipe, shop.launcher)
-    cast = dataclasses.replace(cast, student=dataclasses.replace(cast.student, shape=export.shape))
-    weights = cast.student.weights
+    models = resolve_models(recipe, ctx.launcher)
+    models = dataclasses.replace(models, student=dataclasses.replace(models.student, arch=export.arch))
+    weights = models.student.weights
     assert weights
     if weights.fingerprint() != folder.record().inputs["student.weights"]:
         raise BadInput(f"{weights.key}: {weights.location} has changed since the adapters were trained; restore it")
     kept = starting.read_kept(folder.path / "pruning.json") if recipe.student.prune else None
-    export = dataclasses.replace(export, frozen=starting.student_start(recipe, cast, kept, shop))
-    if weights.is_nemo or export.shape != weights.shape:
-        return dataclasses.replace(export, base=str(to / "adapter" / "base"), writes_base=is_exportable(export.shape))
+    export = dataclasses.replace(export, frozen=starting.student_start(recipe, models, kept, ctx))
+    if weights.is_nemo or export.arch != weights.arch:
+        return dataclasses.replace(export, base=str(to / "adapter" / "base"), writes_base=is_exportable(export.arch))
     base, revision = split_revision(weights.location) if weights.is_on_hub else (weights.location, None)
     return dataclasses.replace(export, base=base, revision=revision)
 
@@ -60,7 +61,7 @@ def export_step(
     folder: RunFolder,
     step: int,
     to: Path,
-    shop: Workshop,
+    ctx: CommandContext,
     recipe: Recipe | None = None,
     names: Sequence[str] | None = None,
 ) -> None:
@@ -68,12 +69,13 @@ def export_step(
     recipe, record = recipe or folder.recipe(), folder.record()
     names = wanted_exports(recipe) if names is None else names
     require_undamaged(folder.path / "tokenizer")
-    export = Export(recipe, record.student, folder.checkpoint(step), folder.path / "tokenizer", end_tokens(folder))
+    tokenizer = folder.path / "tokenizer"
+    export = Export(recipe, record.student, folder.checkpoint(step), tokenizer, end_tokens(folder), list(names))
     if recipe.student.lora:
-        export = _with_frozen_weights(export, folder, to, shop)
+        export = _with_frozen_weights(export, folder, to, ctx)
     older = record.exported_step if to == folder.path else None
     with scratch_for(to / "export") as draft:
-        shop.alone(f"Exporting step {step}", "models.exporting:export_student", export, names, draft)
+        ctx.run_single_process(f"Exporting step {step}", Entrypoint.EXPORT, export, draft)
         for name in names:
             seal(draft / name, step)
         places = [
@@ -82,7 +84,7 @@ def export_step(
             if name in names or older not in (None, step)
         ]
     for place in dict.fromkeys(filter(None, places)):
-        shop.display.say(f"What the export took the place of is now in {place}")
+        ctx.display.say(f"What the export took the place of is now in {place}")
 
 
 def export(run: Path, step: int | None, to: Path | None) -> None:
@@ -94,7 +96,7 @@ def export(run: Path, step: int | None, to: Path | None) -> None:
     if to and (taken := [name for name in EXPORTS if os.path.lexists(to / name)]):
         raise BadInput(f"--to: {to} already holds {listing(taken)}; give another folder")
     with folder.reading(step) as step, Display(console()) as display:
-        shop = Workshop(Launcher(folder.writable_logs), display)
+        ctx = CommandContext(Launcher(folder.writable_logs), display)
         place = (to or folder.path / "exports" / folder.checkpoint(step).name).absolute()
-        shop.mending(lambda: export_step(folder, step, place, shop))
+        ctx.mending(lambda: export_step(folder, step, place, ctx))
     print_results(to or place)

@@ -5,15 +5,17 @@ from pathlib import Path
 
 from nemo_distill.data.tokenizer import has_tokenizer
 from nemo_distill.errors import BadInput, listing
-from nemo_distill.launch.launcher import Launcher, lead
+from nemo_distill.launch.entrypoints import Entrypoint
+from nemo_distill.launch.launcher import Launcher, run_as_leader
 from nemo_distill.launch.server import server_for
 from nemo_distill.launch.tasks import deadline
 from nemo_distill.manifest import changed_weights, is_incomplete, write_folder
-from nemo_distill.plan.job import Job, Loaded
+from nemo_distill.plan.job import Job
+from nemo_distill.plan.models import ModelCheckpoint
 from nemo_distill.plan.placement import accelerator_for
 from nemo_distill.plan.plan import Plan
 from nemo_distill.plan.record import record_of, replaced_student
-from nemo_distill.plan.room import can_save_in_background
+from nemo_distill.plan.resources import can_save_in_background
 from nemo_distill.recipe import Recipe
 from nemo_distill.report.page import write_report
 from nemo_distill.report.tables import print_outcome
@@ -23,8 +25,8 @@ from nemo_distill.runs.continuation import moved_inputs, require_continuable
 from nemo_distill.runs.folder import EXPORTS, Record, RunFolder
 from nemo_distill.shared import is_whole
 from nemo_distill.workflows import starting
+from nemo_distill.workflows.context import CommandContext
 from nemo_distill.workflows.export import export_step, wanted_exports
-from nemo_distill.workflows.workshop import Workshop
 
 
 def run(recipe: Recipe) -> Path:
@@ -33,41 +35,39 @@ def run(recipe: Recipe) -> Path:
 
     def work(launcher: Launcher) -> None:
         with Display(console()) as display:
-            shop = Workshop(launcher, display)
-            unused = [shop.plan(recipe)]  # A refused recipe leaves no folder. After damage, the plan is made again.
+            ctx = CommandContext(launcher, display)
+            unused = [ctx.plan(recipe)]  # A refused recipe leaves no folder. After damage, the plan is made again.
             with folder.lock():
-                shop.mending(
-                    lambda: _complete(unused.pop() if unused else shop.plan(recipe), folder, shop, until), folder
-                )
+                ctx.mending(lambda: _complete(unused.pop() if unused else ctx.plan(recipe), folder, ctx, until), folder)
                 write_report([folder], folder.path / "report.html")
         print_outcome(folder)
 
-    lead(work, folder.logs, recipe.parallel.timeout_seconds)
+    run_as_leader(work, folder.logs, recipe.parallel.timeout_seconds)
     return folder.path
 
 
-def _complete(plan: Plan, folder: RunFolder, shop: Workshop, until: float) -> None:
+def _complete(plan: Plan, folder: RunFolder, ctx: CommandContext, until: float) -> None:
     assert plan.steps
     record = record_of(plan)
     require_continuable(folder, plan.recipe, record)
-    shop.warn(replaced_student(plan, record))
+    ctx.warn(replaced_student(plan, record))
     done = max(folder.checkpoint_steps(), default=0)
     if record.exported_step == plan.steps:
-        return _add_exports(plan, folder, shop)
+        return _add_exports(plan, folder, ctx)
     if record.exported_step and not done:
         raise BadInput(
             f"{folder.path} has no checkpoint to go on from; start a new run with student.weights: {folder.path}"
         )
     if done < plan.steps or not folder.metrics.has_validation(done):
-        shop.require_room(plan)
-        _train(plan, folder, shop, record, done, until)
-    export_step(folder, plan.steps, folder.path, shop, plan.recipe)
+        ctx.require_resources(plan)
+        _train(plan, folder, ctx, record, done, until)
+    export_step(folder, plan.steps, folder.path, ctx, plan.recipe)
     folder.write_recipe(plan.recipe)
     folder.write_record(dataclasses.replace(record, exported_step=plan.steps, finished_steps=record.lasting_steps))
     return None
 
 
-def _add_exports(plan: Plan, folder: RunFolder, shop: Workshop) -> None:
+def _add_exports(plan: Plan, folder: RunFolder, ctx: CommandContext) -> None:
     """To a finished run, those that it lacks. Its recipe takes the settings that may change, such as moved paths."""
     assert plan.steps
     earlier = folder.last_recipe()
@@ -77,35 +77,35 @@ def _add_exports(plan: Plan, folder: RunFolder, shop: Workshop) -> None:
         _write_tokenizer(plan, folder)
     gone = f"{folder.path} no longer has the checkpoint of step {plan.steps}"
     if lacking and plan.steps in folder.checkpoint_steps():
-        export_step(folder, plan.steps, folder.path, shop, plan.recipe, lacking)
+        export_step(folder, plan.steps, folder.path, ctx, plan.recipe, lacking)
     elif "hf" in lacking and not earlier.export.hf:
         raise BadInput(f"export.hf: {gone}; restore it")
     elif lacking:
-        shop.display.warn(f"Files of {listing(f'{name}/' for name in lacking)} are missing or cut short, and {gone}.")
-    shop.warn([warning for name in EXPORTS for warning in changed_weights(folder.path / name)])
+        ctx.display.warn(f"Files of {listing(f'{name}/' for name in lacking)} are missing or cut short, and {gone}.")
+    ctx.warn([warning for name in EXPORTS for warning in changed_weights(folder.path / name)])
     if lacking or moved_inputs(folder, plan.recipe):
         folder.write_recipe(plan.recipe)
     length = "train.epochs" if plan.recipe.train.epochs else "train.steps"
-    shop.display.say(f"The run in {folder.path} is finished. To go on, raise {length}.")
+    ctx.display.say(f"The run in {folder.path} is finished. To go on, raise {length}.")
 
 
 def _write_tokenizer(plan: Plan, folder: RunFolder) -> None:
-    write_folder(folder.path / "tokenizer", plan.cast.tokenizer.pretrained.save_pretrained, folder.path / "exports")
+    write_folder(folder.path / "tokenizer", plan.models.tokenizer.pretrained.save_pretrained, folder.path / "exports")
 
 
-def start_training(plan: Plan, folder: RunFolder, shop: Workshop, record: Record, done: int) -> Job:
+def start_training(plan: Plan, folder: RunFolder, ctx: CommandContext, record: Record, done: int) -> Job:
     """Make ready the folder and the checkpoints to start from, for the steps after `done`."""
-    recipe, cast, pruning = plan.recipe, plan.cast, folder.path / "pruning.json"
-    if cache := plan.cache():
-        cache.require_whole()
+    recipe, models, pruning = plan.recipe, plan.models, folder.path / "pruning.json"
+    if cache := plan.teacher.cache:
+        plan.cache_of_weights().require_whole()
         if record.cache_shards not in (None, cache.shards_digest):
-            shop.display.warn(f"{cache.path} was filled again, from the same teacher; its targets differ by rounding.")
+            ctx.display.warn(f"{cache.path} was filled again, from the same teacher; its targets differ by rounding.")
         record.cache_shards = cache.shards_digest
-    teacher = starting.loaded(cast.teacher, shop) if cast.teacher and not cache else None
+    teacher = starting.with_checkpoint(plan.teacher, ctx)
     start = kept = None
     if not done or recipe.student.lora:  # Otherwise the checkpoint holds every weight.
-        kept = starting.read_kept(pruning) if done and pruning.exists() else starting.choose_what_stays(plan, shop)
-        start = starting.student_start(recipe, cast, kept, shop)
+        kept = starting.read_kept(pruning) if done and pruning.exists() else starting.select_kept(plan, ctx)
+        start = starting.student_start(recipe, models, kept, ctx)
 
     folder.start(record, recipe, done)
     _write_tokenizer(plan, folder)
@@ -113,8 +113,10 @@ def start_training(plan: Plan, folder: RunFolder, shop: Workshop, record: Record
         starting.write_kept(pruning, kept)
     elif not done:
         pruning.unlink(missing_ok=True)
-    student = Loaded(cast.student.shape, start, cast.student.weights.key if cast.student.weights else "student")
-    job = Job(recipe, plan.layout, plan.corpus, cast.tokenizer.size, student, teacher, cache, plan.targets_from)
+    student = ModelCheckpoint(
+        models.student.arch, start, models.student.weights.key if models.student.weights else "student"
+    )
+    job = Job(recipe, plan.layout, plan.corpus, models.tokenizer.size, student, teacher)
     is_due = done == record.steps or done % (recipe.train.eval_every or 1) == 0
     return dataclasses.replace(
         job,
@@ -124,21 +126,21 @@ def start_training(plan: Plan, folder: RunFolder, shop: Workshop, record: Record
     )
 
 
-def _train(plan: Plan, folder: RunFolder, shop: Workshop, record: Record, done: int, until: float) -> None:
-    shop.warn(plan.warnings)
-    recipe, job = plan.recipe, start_training(plan, folder, shop, record, done)
+def _train(plan: Plan, folder: RunFolder, ctx: CommandContext, record: Record, done: int, until: float) -> None:
+    ctx.warn(plan.warnings)
+    recipe, job = plan.recipe, start_training(plan, folder, ctx, record, done)
     resumed = f", resuming after step {done}" if done else ""
-    shop.display.say(f"Training to step {record.steps} in {recipe.train.precision}{resumed}; logs are in {folder.logs}")
-    with Trackers(recipe, folder, done) as trackers, shop.display.training(done, record.steps):
+    ctx.display.say(f"Training to step {record.steps} in {recipe.train.precision}{resumed}; logs are in {folder.logs}")
+    with Trackers(recipe, folder, done) as trackers, ctx.display.training(done, record.steps):
 
         def listener(event: object) -> None:
-            shop.display(event)
+            ctx.display(event)
             if isinstance(event, dict):
                 trackers.log(event)
 
         try:
-            record.peak_memory = shop.on_ranks(
-                "training.fit:train", job, done, record.steps, until, listener=listener, can_stop=True
+            record.peak_memory = ctx.on_ranks(
+                Entrypoint.TRAIN, job, done, record.steps, until, listener=listener, can_stop=True
             )
         finally:
             folder.remove_unfinished_checkpoints()

@@ -4,23 +4,23 @@ import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
+from nemo_distill.hf.tensors import require_whole
 from nemo_distill.hub import local_folder
+from nemo_distill.launch.entrypoints import Entrypoint
 from nemo_distill.manifest import changed_weights
-from nemo_distill.models.architecture import Architecture
-from nemo_distill.models.hf_tensors import require_whole
-from nemo_distill.models.labels import head_order
-from nemo_distill.models.selection import Kept, select
-from nemo_distill.plan.cast import Cast, Member
-from nemo_distill.plan.job import Loaded
+from nemo_distill.plan.models import ModelCheckpoint, ModelSpec, ResolvedModels
 from nemo_distill.plan.plan import Plan
+from nemo_distill.plan.teacher import TeacherSpec
 from nemo_distill.plan.weights import Weights
 from nemo_distill.recipe import Recipe
 from nemo_distill.shared import built_once
+from nemo_distill.specs.architecture import Architecture
+from nemo_distill.specs.labels import head_order
+from nemo_distill.specs.selection import KeptIndices, select
 from nemo_distill.storage import digest, home, read_versioned, write_json
-from nemo_distill.workflows.workshop import Workshop
+from nemo_distill.workflows.context import CommandContext
 
 FORMAT = 1
-_MAKERS = "models.starting_points"
 
 
 def _shared(kind: str, build: Callable[[Path], object], *identity: object) -> Path:
@@ -28,69 +28,78 @@ def _shared(kind: str, build: Callable[[Path], object], *identity: object) -> Pa
     return built_once(home() / "models" / f"{kind}-{digest(FORMAT, described)}", build, trusts_unsealed=True)
 
 
-def checkpoint_of(weights: Weights, shop: Workshop) -> Path:
+def checkpoint_of(weights: Weights, ctx: CommandContext) -> Path:
     """The weights as a NeMo checkpoint."""
 
     def convert(draft: Path) -> None:
         if weights.is_on_hub:
-            shop.display.doing(f"Fetching {weights.location}")
+            ctx.display.doing(f"Fetching {weights.location}")
         folder = local_folder(weights.location, weights.key, weights=True)
-        require_whole(folder, weights.shape, weights.key)
-        shop.alone(f"Converting {weights.location}", f"{_MAKERS}:convert", folder, weights.shape, weights.key, draft)
+        require_whole(folder, weights.arch, weights.key)
+        ctx.run_single_process(
+            f"Converting {weights.location}", Entrypoint.CONVERT, folder, weights.arch, weights.key, draft
+        )
 
-    shop.warn(changed_weights(weights.folder))
-    return weights.folder if weights.is_nemo else _shared("converted", convert, weights.fingerprint(), weights.shape)
-
-
-def loaded(member: Member, shop: Workshop) -> Loaded:
-    assert member.weights
-    return Loaded(member.origin or member.shape, checkpoint_of(member.weights, shop), member.weights.key)
+    ctx.warn(changed_weights(weights.folder))
+    return weights.folder if weights.is_nemo else _shared("converted", convert, weights.fingerprint(), weights.arch)
 
 
-def read_kept(file: Path) -> Kept:
-    return Kept(**read_versioned(file, FORMAT)["kept"])
+def loaded(model: ModelSpec, ctx: CommandContext) -> ModelCheckpoint:
+    assert model.weights
+    return ModelCheckpoint(model.source_arch or model.arch, checkpoint_of(model.weights, ctx), model.weights.key)
 
 
-def write_kept(file: Path, kept: Kept) -> None:
+def with_checkpoint(teacher: TeacherSpec, ctx: CommandContext) -> TeacherSpec:
+    return dataclasses.replace(teacher, checkpoint=loaded(teacher.resident, ctx) if teacher.resident else None)
+
+
+def read_kept(file: Path) -> KeptIndices:
+    return KeptIndices(**read_versioned(file, FORMAT)["kept"])
+
+
+def write_kept(file: Path, kept: KeptIndices) -> None:
     write_json(file, {"format": FORMAT, "kept": dataclasses.asdict(kept)})
 
 
-def choose_what_stays(plan: Plan, shop: Workshop) -> Kept | None:
-    student, recipe, prune = plan.cast.student, plan.recipe, plan.recipe.student.prune
-    if not (prune and student.origin and student.weights):
+def select_kept(plan: Plan, ctx: CommandContext) -> KeptIndices | None:
+    student, recipe, prune = plan.models.student, plan.recipe, plan.recipe.student.prune
+    if not (prune and student.source_arch and student.weights):
         return None
-    origin = student.origin
+    source_arch = student.source_arch
     if not prune.sizes:
-        return select(origin, prune, None)
+        return select(source_arch, prune, None)
 
     def measure(draft: Path) -> None:
-        job = plan.job_for(loaded(student, shop))
-        importance = shop.on_ranks("training.importance:measure_importance", job, prune.calibration_rows)
-        write_kept(draft / "pruning.json", select(origin, prune, importance))
+        job = plan.job_for(loaded(student, ctx))
+        importance = ctx.on_ranks(Entrypoint.MEASURE_IMPORTANCE, job, prune.calibration_rows)
+        write_kept(draft / "pruning.json", select(source_arch, prune, importance))
 
     data = (plan.corpus.train.key, plan.corpus.shares, recipe.data.isolate_documents, recipe.train.precision)
     return read_kept(
-        _shared("pruning", measure, student.weights.fingerprint(), origin, prune.model_dump(), data) / "pruning.json"
+        _shared("pruning", measure, student.weights.fingerprint(), source_arch, prune.model_dump(), data)
+        / "pruning.json"
     )
 
 
-def student_start(recipe: Recipe, cast: Cast, kept: Kept | None, shop: Workshop) -> Path:
-    student, seed = cast.student, recipe.seed
-    shape, origin, weights = student.shape, student.origin, student.weights
-    if not (weights and origin):
+def student_start(recipe: Recipe, models: ResolvedModels, kept: KeptIndices | None, ctx: CommandContext) -> Path:
+    student, seed = models.student, recipe.seed
+    arch, source_arch, weights = student.arch, student.source_arch, student.weights
+    if not (weights and source_arch):
         return _shared(
             "random",
-            lambda draft: shop.alone("Drawing the student", f"{_MAKERS}:initialise", shape, seed, draft),
-            shape,
+            lambda draft: ctx.run_single_process("Drawing the student", Entrypoint.INITIALISE, arch, seed, draft),
+            arch,
             seed,
         )
-    has_new_head, order = shape.num_labels != origin.num_labels, head_order(origin, shape)
+    has_new_head, order = arch.num_labels != source_arch.num_labels, head_order(source_arch, arch)
     if not (kept or has_new_head or order):
-        return checkpoint_of(weights, shop)
+        return checkpoint_of(weights, ctx)
 
     def derive(draft: Path) -> None:
-        source = checkpoint_of(weights, shop)
-        shop.alone("Making the student", f"{_MAKERS}:derive", source, origin, weights.key, shape, kept, seed, draft)
+        source = checkpoint_of(weights, ctx)
+        ctx.run_single_process(
+            "Making the student", Entrypoint.DERIVE, source, source_arch, weights.key, arch, kept, seed, draft
+        )
 
     head = order or (has_new_head and seed)
-    return _shared("derived", derive, weights.fingerprint(), shape, kept and dataclasses.asdict(kept), head)
+    return _shared("derived", derive, weights.fingerprint(), arch, kept and dataclasses.asdict(kept), head)

@@ -9,13 +9,14 @@ from nemo_distill.errors import BadInput, RunFailed, Stopped
 from nemo_distill.launch import sbatch, slurm
 from nemo_distill.launch.booking import booking
 from nemo_distill.launch.sbatch import Options
-from nemo_distill.plan.layout import Demands, Layout
+from nemo_distill.plan.constraints import LayoutConstraints
 from nemo_distill.plan.placement import place
-from nemo_distill.plan.room import Fit, bare_memory, host_memory
+from nemo_distill.plan.resources import MemoryCheck, bare_memory, host_memory
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.values import seconds
 from nemo_distill.report.terminal import warn
 from nemo_distill.runs.folder import RunFolder, recipe_text
+from nemo_distill.specs.layout import Layout
 from nemo_distill.storage import digest, write_file
 from nemo_distill.workflows.check import checked_plan
 
@@ -48,16 +49,16 @@ def _checked(recipe: Recipe, command: str, cache_may_be_missing: bool) -> tuple[
     plan = checked_plan(recipe, command, elsewhere=True, cache_may_be_missing=cache_may_be_missing)
     for warning in plan.warnings:
         warn(warning, stderr=True)
-    fit = Fit(plan)
-    if problem := fit.tolerable_problem():
-        assumed = "" if fit.is_known else " on GPUs of 80 GiB"
+    memory = MemoryCheck(plan)
+    if problem := memory.tolerable_problem():
+        assumed = "" if memory.is_known else " on GPUs of 80 GiB"
         print(f"warning: memory may not suffice{assumed}: {problem}", file=sys.stderr)
     return _frozen(recipe, plan.layout, host_memory(plan))
 
 
 def _for_verify(recipe: Recipe) -> tuple[Recipe, Options]:
     """It needs neither weights nor data, and a short job starts sooner."""
-    layout = place(Demands({}, recipe, trains=False), elsewhere=True)
+    layout = place(LayoutConstraints({}, recipe, trains=False), elsewhere=True)
     frozen, options = _frozen(recipe, layout, bare_memory(layout))
     frozen.slurm.time = min(recipe.slurm.time, _VERIFY_TIME, key=seconds)
     return frozen, options | {"requeue": False}

@@ -12,26 +12,28 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nemo_distill.errors import RunFailed
+from nemo_distill.launch.entrypoints import Entrypoint
 from nemo_distill.launch.hardware import gpus
-from nemo_distill.launch.launcher import Launcher, lead
+from nemo_distill.launch.launcher import Launcher, run_as_leader
 from nemo_distill.launch.messages import Notice, Progress, RunsOn
 from nemo_distill.launch.server import server_for
+from nemo_distill.plan.constraints import LayoutConstraints
 from nemo_distill.plan.job import Job
-from nemo_distill.plan.layout import Demands, Layout
 from nemo_distill.plan.placement import accelerator_for, place, precision_for
 from nemo_distill.plan.record import record_of
 from nemo_distill.recipe import Recipe
 from nemo_distill.report.tables import print_table
 from nemo_distill.report.terminal import Display, console
 from nemo_distill.runs.folder import RunFolder
+from nemo_distill.specs.layout import Layout
 from nemo_distill.storage import home
 from nemo_distill.verify import twins
 from nemo_distill.verify.cases import Case, case_of, default_recipe, machine_cases
 from nemo_distill.verify.checks import Check
 from nemo_distill.workflows.cache import fill
+from nemo_distill.workflows.context import CommandContext
 from nemo_distill.workflows.export import export_step
 from nemo_distill.workflows.run import start_training
-from nemo_distill.workflows.workshop import Workshop
 
 _HEAD_CHUNK = 24  # tokens, so that a twin's head walks several chunks
 
@@ -59,22 +61,21 @@ class _Quiet(Display):
         pass
 
 
-def _job(recipe: Recipe, case: Case, shop: Workshop) -> Job:
-    if recipe.teacher and recipe.teacher.cache:
-        fill(shop.plan(recipe, "cache"), shop, math.inf)
-    plan = shop.plan(recipe)
-    job = start_training(plan, RunFolder.of(recipe), shop, record_of(plan), done=0)
+def _job(recipe: Recipe, case: Case, ctx: CommandContext) -> Job:
+    if (plan := ctx.plan(recipe)).teacher.cache:
+        fill(ctx.plan(recipe, "cache"), ctx, math.inf)
+    job = start_training(plan, RunFolder.of(recipe), ctx, record_of(plan), done=0)
     return dataclasses.replace(job, head_options={"chunk_size": _HEAD_CHUNK, "compile": case.compiles})
 
 
-def _trials(case: Case, layout: Layout, folder: Path, shop: Workshop) -> Iterator[_Trial]:
+def _trials(case: Case, layout: Layout, folder: Path, ctx: CommandContext) -> Iterator[_Trial]:
     no_sequence = "no sequence" if layout.tensor > 1 and not layout.sequence else ""
     name = ", ".join(filter(None, (layout.splits or "one rank", no_sequence, case.features)))
     usual = precision_for(case.recipe, layout.accelerator)
     # A CPU can always multiply in bf16, if slowly. GPUs before Ampere cannot.
     has_bf16 = layout.accelerator == "cpu" or usual == "bf16" or gpus().fast_at_bf16
     for precision in ["fp32", "bf16"] if has_bf16 else ["fp32"]:
-        yield _Trial(name, [_job(twins.twin_recipe(case, layout, precision, folder, folder / precision), case, shop)])
+        yield _Trial(name, [_job(twins.twin_recipe(case, layout, precision, folder, folder / precision), case, ctx)])
     dropout = {key: getattr(case.student, key) and 0.1 for key in ("hidden_dropout", "attention_dropout")}
     if any(dropout.values()) and case.recipe.train.recompute != "none":
         recipes = [twins.twin_recipe(case, layout, usual, folder, folder / kind) for kind in ("recomputed", "plain")]
@@ -82,10 +83,10 @@ def _trials(case: Case, layout: Layout, folder: Path, shop: Workshop) -> Iterato
             recipe.student.config |= dropout
             recipe.train.steps = 1
         recipes[1].train.recompute = "none"
-        yield _Trial(name, [_job(recipe, case, shop) for recipe in recipes])
+        yield _Trial(name, [_job(recipe, case, ctx) for recipe in recipes])
 
 
-def _train(trials: list[_Trial], shop: Workshop, display: Display) -> str | None:
+def _train(trials: list[_Trial], ctx: CommandContext, display: Display) -> str | None:
     """Trials with the same ranks. After one fails, new ranks take the rest. Gives the layers in use."""
     owners, layers = [trial for trial in trials for _ in trial.jobs], None
     started: list[int] = []
@@ -104,25 +105,23 @@ def _train(trials: list[_Trial], shop: Workshop, display: Display) -> str | None
     layout, train = jobs[0].layout, jobs[0].recipe.train
     try:
         where = (layout.accelerator, layout.nodes, layout.devices)
-        shop.launcher.on_ranks(
-            "nemo_distill.verify.ranks:train_each", (jobs,), *where, listener, layers=train.layers, precision="fp32"
-        )
+        ctx.launcher.on_ranks(Entrypoint.TRAIN_TWINS, (jobs,), *where, listener, layers=train.layers, precision="fp32")
     except RunFailed as error:
         failed = [owners[started[-1]]] if started else trials
         for trial in failed:
             trial.failure = str(error)
         if rest := trials[trials.index(failed[-1]) + 1 :]:
-            return _train(rest, shop, display) or layers
+            return _train(rest, ctx, display) or layers
     return layers
 
 
-def _checks(trial: _Trial, shop: Workshop) -> list[Check]:
+def _checks(trial: _Trial, ctx: CommandContext) -> list[Check]:
     if not trial.failure:
         try:
             if len(trial.jobs) == 1:
-                export_step(folder := RunFolder.of(trial.jobs[0].recipe), twins.STEPS, folder.path, shop)
-            function = "verify.comparison:compare" + "_dropout" * (len(trial.jobs) > 1)
-            errors = shop.alone("Comparing", function, *trial.jobs)
+                export_step(folder := RunFolder.of(trial.jobs[0].recipe), twins.STEPS, folder.path, ctx)
+            function = Entrypoint.COMPARE_DROPOUT if len(trial.jobs) > 1 else Entrypoint.COMPARE
+            errors = ctx.run_single_process("Comparing", function, *trial.jobs)
             return [Check(trial.name, trial.precision, kind, *error) for kind, error in errors.items()]
         except RunFailed as error:
             trial.failure = str(error)
@@ -130,21 +129,21 @@ def _checks(trial: _Trial, shop: Workshop) -> list[Check]:
 
 
 def _verify(cases: list[Case], scratch: Path, launcher: Launcher, display: Display) -> tuple[list[Check], str | None]:
-    shop = Workshop(launcher, _Quiet(console(stderr=True)))
+    ctx = CommandContext(launcher, _Quiet(console(stderr=True)))
     placed = [
-        (case, place(Demands({}, case.recipe, trains=False), launcher.task), scratch / f"case-{number}")
+        (case, place(LayoutConstraints({}, case.recipe, trains=False), launcher.task), scratch / f"case-{number}")
         for number, case in enumerate(cases)
     ]
     display.doing("Making the twins")
-    shop.alone("Making the twins", "verify.inputs:write_inputs", placed)
-    trials = [trial for case in placed for trial in _trials(*case, shop)]
+    ctx.run_single_process("Making the twins", Entrypoint.WRITE_TWINS, placed)
+    trials = [trial for case in placed for trial in _trials(*case, ctx)]
     launcher.logs, layers = scratch / "logs", None
     for ranks in dict.fromkeys(trial.jobs[0].layout.ranks for trial in trials):
-        layers = _train([trial for trial in trials if trial.jobs[0].layout.ranks == ranks], shop, display) or layers
+        layers = _train([trial for trial in trials if trial.jobs[0].layout.ranks == ranks], ctx, display) or layers
     checks: list[Check] = []
     for number, trial in enumerate(trials):
         display.doing("Comparing with float64", number, len(trials))
-        checks += _checks(trial, shop)
+        checks += _checks(trial, ctx)
     return checks, layers
 
 
@@ -198,4 +197,4 @@ def verify(recipe: Recipe | None, overrides: Sequence[str], as_json: bool) -> No
                 raise RunFailed(f"{failed} of {len(checks)} checks failed; the twins' runs and logs are in {scratch}")
         console(stderr=as_json).print(f"All {len(checks)} checks passed.")
 
-    lead(work, home() / "logs", settings.parallel.timeout_seconds)
+    run_as_leader(work, home() / "logs", settings.parallel.timeout_seconds)

@@ -20,12 +20,12 @@ from nemo.collections import llm
 from nemo.collections.llm.gpt.model import base
 from torch.nn.utils.rnn import pad_sequence
 
+from nemo_distill.conversion import nemo_files, starting_points
+from nemo_distill.hf.config import read_architecture
 from nemo_distill.launch.rank import open_store
-from nemo_distill.models import nemo_files, starting_points
-from nemo_distill.models.hf_config import read_architecture
 from nemo_distill.portable.documents import Documents
 from nemo_distill.portable.engine import has_transformer_engine
-from nemo_distill.portable.layers import StreamAttention, block_spec
+from nemo_distill.portable.layers import PackedSelfAttention, block_spec
 from nemo_distill.training.peak import PeakMemory
 
 
@@ -56,13 +56,13 @@ def gpu_name() -> str:
 
 def as_nemo(source: Path, to: Path, precision: str) -> None:
     """A Hugging Face folder as the checkpoint that `llm.distill` takes."""
-    shape, dtype = read_architecture(source, "model"), torch.bfloat16 if precision == "bf16" else torch.float32
-    starting_points.convert(source, shape, "model", to)
-    shape = shape.changed(other={"cross_entropy_loss_fusion": False})  # It would round gradients to bf16.
-    nemo_files.write_context(to, shape, dtype, transformers.AutoTokenizer.from_pretrained(source))
+    arch, dtype = read_architecture(source, "model"), torch.bfloat16 if precision == "bf16" else torch.float32
+    starting_points.convert(source, arch, "model", to)
+    arch = arch.changed(other={"cross_entropy_loss_fusion": False})  # It would round gradients to bf16.
+    nemo_files.write_context(to, arch, dtype, transformers.AutoTokenizer.from_pretrained(source))
 
 
-class _StockCall(StreamAttention):
+class _StockCall(PackedSelfAttention):
     """Our attention, called as Megatron's GPT calls its own: on padded sequences side by side, or on packed ones."""
 
     def forward(self, hidden: torch.Tensor, *, rotary_pos_emb: Any, packed_seq_params: Any, **_: Any) -> Any:

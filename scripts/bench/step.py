@@ -26,10 +26,10 @@ from typing import Any
 
 from nemo_distill import Recipe, RunFailed, distill
 from nemo_distill.data.tokenizer import Tokenizer
+from nemo_distill.hf.config import read_architecture
 from nemo_distill.hub import local_folder
 from nemo_distill.launch.hardware import gpus
 from nemo_distill.launch.launcher import Launcher
-from nemo_distill.models.hf_config import read_architecture
 from nemo_distill.plan.placement import accelerator_for, precision_for
 from nemo_distill.runs.folder import RunFolder
 from nemo_distill.storage import remove_folder
@@ -76,10 +76,10 @@ def ours(recipe: Recipe, tokens: int) -> dict[str, Any]:
 
 def forward_flops(folder: Path, rows: list[Row]) -> float:
     """Of the matrix products and causal attention; the output layer works on targets alone."""
-    shape = read_architecture(folder, "model")
-    attended = shape.num_attention_heads * shape.head_size
-    layer = sum(2 * len(ids) * (shape.layer_parameters + len(ids) * attended) for ids, _ in rows)
-    return shape.num_layers * layer + sum(2 * (len(ids) - prompt) * shape.embedding_parameters for ids, prompt in rows)
+    arch = read_architecture(folder, "model")
+    attended = arch.num_attention_heads * arch.head_size
+    layer = sum(2 * len(ids) * (arch.layer_parameters + len(ids) * attended) for ids, _ in rows)
+    return arch.num_layers * layer + sum(2 * (len(ids) - prompt) * arch.embedding_parameters for ids, prompt in rows)
 
 
 def take_turns(contenders: dict[str, Callable[[], Any]], rounds: int, tokens: int) -> dict[str, float]:
@@ -119,7 +119,7 @@ def arguments() -> argparse.Namespace:
 def compare(given: argparse.Namespace, work: Path) -> None:
     launcher = Launcher(work / "logs")
     for name in RANDOM.keys() & {given.student, given.teacher}:
-        launcher.alone("peers:save_random", RANDOM[name], work / name)
+        launcher.run_single_process("peers:save_random", RANDOM[name], work / name)
     student, teacher = (
         work / name if name in RANDOM else local_folder(name, "model", weights=True)
         for name in (given.student, given.teacher)
@@ -161,7 +161,7 @@ def compare(given: argparse.Namespace, work: Path) -> None:
     def nemo(micro: int = 1, packed: bool = False) -> Any:
         for source, name in ((student, "student"), (teacher, "teacher")):
             if not (work / name).exists():
-                launcher.alone("peers:as_nemo", source, work / name, precision)
+                launcher.run_single_process("peers:as_nemo", source, work / name, precision)
         models = (work / "student", work / "teacher")
         return peer("nemo_distill", *models, ids, given.batch, precision, None, True, prompts, micro, packed)
 

@@ -70,16 +70,16 @@ def test_a_row_that_comes_twice_counts_twice(corpus_of, average):
 
 
 @pytest.mark.parametrize(
-    ("isolate", "boundaries", "positions"),
+    ("isolate", "cu_seqlens", "positions"),
     [
         (True, [0, 3, 6, 8, 10, 16], [0, 1, 2, 0, 1, 2, 0, 1, 0, 1]),
         (False, [0, 6, 10, 16], [0, 1, 2, 3, 4, 5, 0, 1, 2, 3]),
     ],
 )
-def test_spans_of_attention(corpus_of, isolate, boundaries, positions):
+def test_spans_of_attention(corpus_of, isolate, cu_seqlens, positions):
     [batch] = batches(whole(corpus_of(texts([3, 5, 2]), seq_length=6).train), size=2, isolate_documents=isolate)
-    assert (batch.boundaries, batch.positions[:10].tolist(), batch.token_count) == (boundaries, positions, 10)
-    assert batch.target_places.tolist() == list(range(9))
+    assert (batch.cu_seqlens, batch.positions[:10].tolist(), batch.token_count) == (cu_seqlens, positions, 10)
+    assert batch.target_indices.tolist() == list(range(9))
     assert batch.per_target["labels"].tolist() == batch.tokens[1:10].tolist()
 
 
@@ -93,8 +93,8 @@ def test_ranks_in_step_agree_on_the_length_also_without_a_sequence(corpus_of):
     rows = whole(corpus_of([answer(60, 10), answer(1, 2)], pack=False).train)
     found = batches(rows, ranks=3, length_multiple=6, ranks_in_step=True)
     assert [len(batch.tokens) for batch in found] == [192] * 3
-    assert [len(batch.target_places) for batch in found] == [10, 2, 0]
-    assert found[2].boundaries == [0, 192]
+    assert [len(batch.target_indices) for batch in found] == [10, 2, 0]
+    assert found[2].cu_seqlens == [0, 192]
 
 
 def test_channels_are_numbered_for_the_whole_corpus(plain, tmp_path):
@@ -113,7 +113,8 @@ def test_log_probabilities_line_up_with_the_targets_that_are_kept(corpus_of):
         answer(2, 3, logprobs_indices=[[1], [2], [3]], logprobs_vals=[[-1], [-2], [-3]]),
         answer(1, 2, logprobs_indices=[[4, 5], [6]], logprobs_vals=[[-4, -5], [-6]]),
     ]
-    [batch] = batches(whole(corpus_of(rows, seq_length=4, pack=False).train), size=2, with_row_logprobs=True)
+    [batch] = batches(whole(corpus_of(rows, seq_length=4, pack=False).train), size=2)
+    batch.attach_row_logprobs()
     assert batch.per_target["indices"].tolist() == [[1, -1], [2, -1], [4, 5], [6, -1]]
     assert batch.per_target["logprobs"].tolist() == [[-1, -np.inf], [-2, -np.inf], [-4, -5], [-6, -np.inf]]
 
@@ -123,5 +124,5 @@ def test_a_classifiers_target_is_the_last_token_that_is_kept(plain, tmp_path):
     data = Data(train=path, validation=path, seq_length=4)
     corpus = prepare_corpus(data, RowMaker(plain, "single_label", 2), lambda name, tokens: None)
     [batch] = batches(whole(corpus.train), size=2)
-    assert (batch.target_places.tolist(), batch.per_target["classes"].tolist()) == ([3, 4], [[0, 1], [1, 0]])
+    assert (batch.target_indices.tolist(), batch.per_target["classes"].tolist()) == ([3, 4], [[0, 1], [1, 0]])
     assert corpus.train.statistics["target_tokens"] == 2

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from nemo_distill.launch.meeting import reserved_port
+from nemo_distill.launch.rendezvous import reserved_port
 from tests.launch.processes import until
 
 # Jobs find `nemo-distill` and `python` as they would in an activated environment.

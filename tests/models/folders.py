@@ -4,9 +4,9 @@ import json
 
 import torch
 
-from nemo_distill.models.hf_config import read_architecture
-from nemo_distill.models.hf_files import read_hf, write_hf
-from nemo_distill.models.hf_tensors import require_whole
+from nemo_distill.hf.config import read_architecture
+from nemo_distill.hf.files import read_hf, write_hf
+from nemo_distill.hf.tensors import require_whole
 from tests import tiny
 
 GONE = object()
@@ -21,10 +21,10 @@ def edit(folder, file="config.json", **changes):
 
 
 def exported(source, target, tokenizer=None, end_tokens=()):
-    shape = read_architecture(source, "weights")
-    require_whole(source, shape, "weights")
-    task = "single_label" if shape.num_labels else "language_model"
-    write_hf(target, shape, read_hf(source, shape, "weights"), task, tokenizer or tiny.tokenizer(), end_tokens)
+    arch = read_architecture(source, "weights")
+    require_whole(source, arch, "weights")
+    task = "single_label" if arch.num_labels else "language_model"
+    write_hf(target, arch, read_hf(source, arch, "weights"), task, tokenizer or tiny.tokenizer(), end_tokens)
     return target
 
 

@@ -3,11 +3,13 @@
 import pytest
 
 from nemo_distill.errors import BadInput
+from nemo_distill.hf import keys as hf_keys
+from nemo_distill.hf.config import read_architecture
+from nemo_distill.launch.entrypoints import Entrypoint
 from nemo_distill.launch.launcher import Launcher
-from nemo_distill.models import gpt_fields, hf_keys
-from nemo_distill.models.architecture import CONFIG_FIELDS, Architecture
-from nemo_distill.models.hf_config import read_architecture
 from nemo_distill.plan.weights import ask_nemo
+from nemo_distill.specs import gpt_fields
+from nemo_distill.specs.architecture import CONFIG_FIELDS, Architecture
 from tests import reference, tiny
 from tests.models import questions
 from tests.models.folders import GONE, LLAMA3, assert_same_logits, edit, exported
@@ -29,8 +31,8 @@ def test_a_key_that_is_left_out_means_the_same_in_both_versions(five, tmp_path, 
     (tmp_path / "config.json").write_text(f'{{"model_type": "{family}"}}')
     five.defaults(family, tmp_path / "five")
     bare, spelled_out = (read_architecture(folder, "weights") for folder in (tmp_path, tmp_path / "five"))
-    for shape in (bare, spelled_out):
-        assert shape.family == family.replace("ministral", "mistral")
+    for arch in (bare, spelled_out):
+        assert arch.family == family.replace("ministral", "mistral")
     assert bare.changed(hf_settings={}) == spelled_out.changed(hf_settings={})
 
 
@@ -112,7 +114,7 @@ def test_a_mix_of_attention_teaches_while_its_window_hides_nothing(pair, tmp_pat
 
 
 def test_the_tables_know_every_field_of_gpt_config(tmp_path):
-    fields = ask_nemo(Launcher(tmp_path), "gpt_config_fields")
+    fields = ask_nemo(Launcher(tmp_path), Entrypoint.GPT_CONFIG_FIELDS)
     passed_on = gpt_fields.HARMLESS | gpt_fields.ROUTER_TRAINING
     others = {name for name in fields if not gpt_fields.setter_of(name)}
     assert others - CONFIG_FIELDS - gpt_fields.UNSUPPORTED.keys() == passed_on
@@ -120,7 +122,7 @@ def test_the_tables_know_every_field_of_gpt_config(tmp_path):
 
 @pytest.mark.parametrize("config", [{"moe_router_force_load_balancing": True}, {"moe_router_topk_limited_devices": 1}])
 def test_a_gpt_config_field_that_routes_otherwise_is_refused(config):
-    shape = Architecture(family="mixtral", num_layers=1, hidden_size=8, ffn_hidden_size=8, num_attention_heads=2)
-    assert shape.overridden({"moe_z_loss_coeff": 0.1}, "student.config", set).other == {"moe_z_loss_coeff": 0.1}
+    arch = Architecture(family="mixtral", num_layers=1, hidden_size=8, ffn_hidden_size=8, num_attention_heads=2)
+    assert arch.overridden({"moe_z_loss_coeff": 0.1}, "student.config", set).other == {"moe_z_loss_coeff": 0.1}
     with pytest.raises(BadInput, match=f"student.config.{next(iter(config))} is not supported"):
-        shape.overridden(config, "student.config", set)
+        arch.overridden(config, "student.config", set)

@@ -10,11 +10,10 @@ import tokenizers
 import torch
 import transformers
 
-from nemo_distill.launch.launcher import Launcher
-from nemo_distill.models.hf_config import export_warnings, hf_config, read_architecture
-from nemo_distill.models.hf_files import write_adapter
-from nemo_distill.models.labels import head_order
+from nemo_distill.hf.adapter import write_adapter
+from nemo_distill.hf.config import export_warnings, hf_config, read_architecture
 from nemo_distill.recipe.models import Lora
+from nemo_distill.specs.labels import head_order
 from tests import reference, tiny
 from tests.models import questions
 from tests.models.folders import GONE, LLAMA3, assert_same_logits, edit, exported
@@ -76,8 +75,7 @@ def test_a_qwen2_without_qwens_tokenizer_is_warned_of(five, pair, tmp_path):
 
 
 def test_an_adapter_names_the_revision_of_its_base(pair, tmp_path):
-    arguments = {}, read_architecture(pair.student, ""), Lora(), "org/model", "v2"
-    write_adapter(tmp_path, *Launcher(tmp_path / "logs").alone("nemo_distill.models.lora:as_peft", *arguments))
+    write_adapter(tmp_path, {}, read_architecture(pair.student, ""), Lora(), "org/model", "v2")
     config = peft.PeftConfig.from_pretrained(tmp_path)
     assert (config.base_model_name_or_path, config.revision) == ("org/model", "v2")
 
@@ -209,7 +207,7 @@ def test_a_classifiers_head_takes_its_teachers_order(pair, tmp_path):
     [("abc", "abc", None), ("abc", "xyz", None), ("abc", "cxa", [2, 1, 0]), ("ab", "bax", None)],
 )
 def test_label_sets_that_differ(pair, old, new, order):
-    shape = read_architecture(pair.student, "")
-    before, after = (shape.changed(num_labels=len(n), hf_settings={"id2label": dict(enumerate(n))}) for n in (old, new))
+    arch = read_architecture(pair.student, "")
+    before, after = (arch.changed(num_labels=len(n), hf_settings={"id2label": dict(enumerate(n))}) for n in (old, new))
     assert head_order(before, after) == order
     assert list(hf_config(after, "single_label")["label2id"]) == list(new)

@@ -5,9 +5,9 @@ import math
 import random
 from pathlib import Path
 
-from nemo_distill.models.architecture import Architecture
 from nemo_distill.recipe import Recipe
 from nemo_distill.runs.folder import Record, RunFolder
+from nemo_distill.specs.architecture import Architecture
 
 
 def model(layers, **fields):

@@ -226,7 +226,7 @@ def become_gpu_rank():
     from lightning.pytorch.accelerators import CUDAAccelerator
 
     from nemo_distill.losses import compilation
-    from nemo_distill.training import assembly
+    from nemo_distill.training import strategy
 
     watch = Watch()
     _redirect_tensors(watch)
@@ -259,7 +259,7 @@ def become_gpu_rank():
             "setup": lambda *_: None,
         },
         sys.modules["torch.optim.adam"]: {"_device_dtype_check_for_fused": lambda _: None},
-        assembly: {"open_store": lambda _: FakeStore()},
+        strategy: {"open_store": lambda _: FakeStore()},
         compilation._COMPILER: {"call": compilation._eagerly},
     }
     for owner, members in replacements.items():

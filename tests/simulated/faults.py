@@ -3,8 +3,9 @@
 import torch
 
 from nemo_distill.models import distiller
+from nemo_distill.objectives import Objective
 from nemo_distill.portable import attention, layers
-from nemo_distill.training import fit, loss
+from nemo_distill.training import train
 
 
 def _before(owner, name, spoil):
@@ -18,7 +19,7 @@ def _before(owner, name, spoil):
 
 
 def _in_the_loss(spoil):
-    _before(loss.TrainingLoss, "__call__", lambda _self, stream, _outputs: spoil(stream.per_target["weights"]))
+    _before(Objective, "loss", lambda _self, batch, *_: spoil(batch.per_target["weights"]))
 
 
 def tensor_left_on_the_host():
@@ -38,11 +39,11 @@ def blocking_copy_in_a_micro_batch():
 
 
 def mask_selects_in_a_micro_batch():
-    _before(distiller, "run_trunk", lambda _gpt, stream: stream.tokens[0][stream.is_token])
+    _before(distiller, "run_trunk", lambda _gpt, batch: batch.tokens[0][batch.is_token])
 
 
 def three_more_syncs_in_a_step():
-    _before(fit._Steps, "on_train_batch_end", lambda *_: [torch.cuda.synchronize() for _ in range(3)])
+    _before(train.TrainLoop, "on_train_batch_end", lambda *_: [torch.cuda.synchronize() for _ in range(3)])
 
 
 def recomputation_by_keyword():

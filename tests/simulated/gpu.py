@@ -15,11 +15,13 @@ from nemo_distill import load_recipe
 from nemo_distill.data.corpus import prepare_corpus
 from nemo_distill.data.forms import RowMaker
 from nemo_distill.data.tokenizer import Tokenizer
-from nemo_distill.models.architecture import Architecture
-from nemo_distill.models.selection import pruned_shape
-from nemo_distill.plan.job import Job, Loaded
-from nemo_distill.plan.layout import Demands
+from nemo_distill.plan.constraints import LayoutConstraints
+from nemo_distill.plan.job import Job
+from nemo_distill.plan.models import ModelCheckpoint
 from nemo_distill.plan.placement import place
+from nemo_distill.plan.teacher import TeacherSpec
+from nemo_distill.specs.architecture import Architecture
+from nemo_distill.specs.selection import pruned_architecture
 from tests import in_rank, tiny
 
 RECIPES = Path(__file__).parents[2] / "recipes"
@@ -48,6 +50,7 @@ class RandomCache:
     """Answers as a filled teacher cache does."""
 
     entries: int
+    settings: dict
 
     def read(self, split, sequence):
         count = sum(segment.target_count for segment in sequence.segments)
@@ -87,8 +90,10 @@ class SimulatedGpu:
             if recipe.student.weights
             else teacher
         )
-        student = pruned_shape(student, recipe.student.prune) if recipe.student.prune else student
-        layout = place(Demands({"student": student, "teacher": teacher}, recipe, trains=False), elsewhere=True)
+        student = pruned_architecture(student, recipe.student.prune) if recipe.student.prune else student
+        layout = place(
+            LayoutConstraints({"student": student, "teacher": teacher}, recipe, trains=False), elsewhere=True
+        )
         train, length, draw = recipe.train, recipe.data.seq_length, random.Random(0)
         train.global_batch_size, train.epochs = train.micro_batch_size * layout.data * 2, None
         train.eval_every = train.save_every = 1000
@@ -99,11 +104,11 @@ class SimulatedGpu:
             setattr(recipe.data, split, [recipe.data.train[0].model_copy(update={"path": str(rows)})])
         tiny.tokenizer().save_pretrained(self.folder / "tokenizer")
         corpus = prepare_corpus(recipe.data, RowMaker(Tokenizer(self.folder / "tokenizer")), lambda *_: None)
-        models = (Loaded(student, None, "student"), Loaded(teacher, None, "teacher"))
-        job = Job(recipe, layout, corpus, min(student.vocab_size, teacher.vocab_size), *models, targets_from="teacher")
+        spec = TeacherSpec("colocated", checkpoint=ModelCheckpoint(teacher, None, "teacher"))
         if cache := recipe.teacher.cache:
-            return dataclasses.replace(job, teacher=None, cache=RandomCache(cache.entries), targets_from=cache.mode)
-        return job
+            spec = TeacherSpec("cached", cache=RandomCache(cache.entries, {"mode": cache.mode}))
+        vocab_size = min(student.vocab_size, teacher.vocab_size)
+        return Job(recipe, layout, corpus, vocab_size, ModelCheckpoint(student, None, "student"), spec)
 
     def run(self, job, rank=0, steps=1, done=0, fault=None):
         """`fault` names a function of `faults.py`, which spoils the trainer."""

@@ -6,8 +6,8 @@ import types
 import torch
 
 from nemo_distill.models.gpt import rank_config
-from nemo_distill.plan.layout import Layout
 from nemo_distill.portable import engine, layers
+from nemo_distill.specs.layout import Layout
 from tests.simulated.device import become_gpu_rank
 
 _attention_backends = {}  # Transformer Engine keeps its last choice under this name, beside the class.
@@ -29,13 +29,13 @@ def _engine_with(backend):
     return types.SimpleNamespace(DotProductAttention=DotProductAttention)
 
 
-def kernels(shape, cases):
+def kernels(arch, cases):
     become_gpu_rank()
     found = []
     for capability, dtype, context, backend in cases:
         torch.cuda.get_device_capability = lambda capability=capability: capability
         sys.modules["transformer_engine.pytorch"] = None
-        config = rank_config(shape, dtype, Layout("gpu", devices=2 * context, tensor=2, context=context), 128)
+        config = rank_config(arch, dtype, Layout("gpu", devices=2 * context, tensor=2, context=context), 128)
         sys.modules["transformer_engine.pytorch"] = backend and _engine_with(backend)
         engine._probe.cache_clear()
         found.append(layers.attention_kernel(config))

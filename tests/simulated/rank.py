@@ -9,10 +9,10 @@ from unittest import mock
 import torch
 from megatron.core.pipeline_parallel import schedules
 
-from nemo_distill.launch import channel
+from nemo_distill.launch import rank_io
 from nemo_distill.models import checkpoint_files, weights
 from nemo_distill.runs.folder import RunFolder
-from nemo_distill.training import checkpoints, feed, fit
+from nemo_distill.training import checkpoints, sources, train
 from nemo_distill.training.checkpoints import Checkpointer
 from nemo_distill.training.peak import PeakMemory
 from tests.simulated import faults
@@ -63,7 +63,7 @@ def _leave_files_out(watch):
     for owner, name in (
         (checkpoint_files, "write_index"),
         (RunFolder, "commit_checkpoint"),
-        (channel, "report"),
+        (rank_io, "report"),
         (PeakMemory, "of_fullest_rank"),
     ):
         mock.patch.object(owner, name).start()
@@ -80,27 +80,27 @@ def simulate(job, rank, done, steps, fault):
     os.environ.update({name: str(value) for name, value in places.items()})
     watch = become_gpu_rank()
     _leave_files_out(watch)
-    feed.ThreadPoolExecutor = checkpoints.ThreadPoolExecutor = _AtOnce
+    sources.ThreadPoolExecutor = checkpoints.ThreadPoolExecutor = _AtOnce
     if fault:
         getattr(faults, fault)()
     for name in ("forward_step", "backward_step"):
         _in_phase(watch, schedules, name, "/micro-batches")
     for owner, name, phase in (
-        (fit._Steps, "_validate", "validation"),
+        (train.TrainLoop, "_validate", "validation"),
         (Checkpointer, "save", "save"),
         (Checkpointer, "commit", "save"),
         (Checkpointer, "restore", "resume"),
     ):
         _in_phase(watch, owner, name, phase)
-    start_step = fit._Steps.on_train_batch_start
+    start_step = train.TrainLoop.on_train_batch_start
 
     def on_train_batch_start(self, *arguments):
-        watch.phase = f"step {self._step + 1}"
+        watch.phase = f"step {self.step + 1}"
         start_step(self, *arguments)
 
-    fit._Steps.on_train_batch_start = on_train_batch_start
-    fit._Steps.on_train_end = lambda *_: setattr(watch, "phase", "end")
+    train.TrainLoop.on_train_batch_start = on_train_batch_start
+    train.TrainLoop.on_train_end = lambda *_: setattr(watch, "phase", "end")
     RunFolder.of(job.recipe).path.mkdir(parents=True, exist_ok=True)
     with watch, torch.autograd.set_multithreading_enabled(False):
-        fit.train(job, done, steps, math.inf)
+        train.train(job, done, steps, math.inf)
     return {phase: vars(log) for phase, log in watch.logs.items()}

@@ -30,7 +30,7 @@ def test_a_recipe_for_gpus(simulated_gpu, name):
         assert len(logs["step 2"].syncs) == 2
         calls = logs["step 2/micro-batches"].calls
         student, teacher = (
-            job.layout.layers_by_stage(model.shape.num_layers)[stage] for model in (job.student, job.teacher)
+            job.layout.layers_by_stage(model.arch.num_layers)[stage] for model in (job.student, job.teacher.checkpoint)
         )
         # Two micro-batches, of several documents each.
         assert calls["_flash_attention_forward"] == 2 * (student + teacher)
@@ -78,7 +78,7 @@ def test_a_save_and_a_resume_handle_a_ranks_share_alone(simulated_gpu):
     job = simulated_gpu.job(LARGE, "parallel={nodes: 4, devices: 8}", "teacher.cache.path=cache", "data.seq_length=512")
     job.recipe.train.save_every = 1
     logs = simulated_gpu.check(job, rank=13, done=1, steps=3).logs
-    share = pytest.approx(14 * job.student.shape.parameters / 32, rel=0.001)
+    share = pytest.approx(14 * job.student.arch.parameters / 32, rel=0.001)
     assert logs["resume"].calls["bytes read"] == share
     assert not logs["resume"].calls["bytes read into main memory"]
     assert logs["save"].bytes_to_host == share  # Step 2's; the last is written straight from the device.

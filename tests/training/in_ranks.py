@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_distill.models import checkpoint_files
+from nemo_distill.objectives.language_model import LanguageModel
 from nemo_distill.runs.folder import RunFolder
-from nemo_distill.training import feed, figures, fit
+from nemo_distill.training import train
 
 _PATIENCE = 60  # seconds; only a test that fails comes near it
 
@@ -31,8 +32,8 @@ def check_boxes():
 
 
 def _before_the_end_of_a_step(action):
-    end = fit._Steps.on_train_batch_end
-    fit._Steps.on_train_batch_end = lambda self, *rest: (action(self._step), end(self, *rest))
+    end = train.TrainLoop.on_train_batch_end
+    train.TrainLoop.on_train_batch_end = lambda self, *rest: (action(self.step), end(self, *rest))
 
 
 def train_with_a_slow_disk(job, *rest):
@@ -50,7 +51,7 @@ def train_with_a_slow_disk(job, *rest):
 
     checkpoint_files.write_blocks = write_late
     _before_the_end_of_a_step(after_the_update)
-    return fit.train(job, *rest)
+    return train.train(job, *rest)
 
 
 def train_without_copies(job, *rest):
@@ -58,36 +59,36 @@ def train_without_copies(job, *rest):
         assert RunFolder.of(job.recipe).checkpoint_steps() == list(range(1, step))
 
     _before_the_end_of_a_step(earlier_steps_are_saved)
-    return fit.train(job, *rest)
+    return train.train(job, *rest)
 
 
 def train_waiting_for_the_next_batches(job, done, steps, deadline):
-    made, prepare = {step: threading.Event() for step in range(1, steps + 1)}, feed.Feed._prepared
+    made, prepare = {step: threading.Event() for step in range(1, steps + 1)}, train.TrainLoop.load_step
 
-    def prepared(self, step, device):
-        batches = prepare(self, step, device)
+    def prepared(self, step):
+        batches = prepare(self, step)
         made[step].set()
         return batches
 
     def next_are_made(step):
         assert step == steps or made[step + 1].wait(_PATIENCE)
 
-    feed.Feed._prepared = prepared
+    train.TrainLoop.load_step = prepared
     _before_the_end_of_a_step(next_are_made)
-    return fit.train(job, done, steps, deadline)
+    return train.train(job, done, steps, deadline)
 
 
 def _in_the_validation_of_step_2(action):
-    steps, score = [], figures.ValidationFigures.__call__
+    steps, score = [], LanguageModel.evaluate
     _before_the_end_of_a_step(steps.append)
-    figures.ValidationFigures.__call__ = lambda *arguments: (steps[-1:] == [2] and action(), score(*arguments))[1]
+    LanguageModel.evaluate = lambda *arguments: (steps[-1:] == [2] and action(), score(*arguments))[1]
 
 
 def train_with_a_signal_in_validation(job, *rest):
     _in_the_validation_of_step_2(lambda: signal.raise_signal(signal.SIGTERM))
-    return fit.train(job, *rest)
+    return train.train(job, *rest)
 
 
 def train_with_a_kill_in_validation(job, *rest):
     _in_the_validation_of_step_2(lambda: os.kill(os.getpid(), signal.SIGKILL))
-    return fit.train(job, *rest)
+    return train.train(job, *rest)

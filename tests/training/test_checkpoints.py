@@ -29,7 +29,7 @@ def train_with(monkeypatch):
 
     def use(name):
         def call(self, function, arguments, *rest, **options):
-            if function.endswith("fit:train"):
+            if function.endswith(":train"):
                 function, arguments = in_rank.as_call(f"tests.training.in_ranks:{name}", *arguments)
             return on_ranks(self, function, arguments, *rest, **options)
 

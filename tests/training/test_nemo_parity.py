@@ -33,8 +33,8 @@ def test_loss_and_gradient_norm(pair, tmp_path, monkeypatch, kd_config):
     }
     (file := tmp_path / "kd.yaml").write_text(yaml.safe_dump(kd_config))
     for owner, folder in models.items():
-        launcher.alone("peers:as_nemo", folder, tmp_path / f"nemo-{owner}", "fp32")
-    theirs = launcher.alone(
+        launcher.run_single_process("peers:as_nemo", folder, tmp_path / f"nemo-{owner}", "fp32")
+    theirs = launcher.run_single_process(
         "peers:nemo_distill",
         tmp_path / "nemo-student",
         tmp_path / "nemo-teacher",

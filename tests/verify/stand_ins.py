@@ -9,10 +9,10 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from nemo.collections.llm.peft import utils as peft
 
 from nemo_distill.losses import passes, products
-from nemo_distill.models import lora
 from nemo_distill.portable import attention, fused, layers
 from nemo_distill.portable.norms import NormLinear
 from nemo_distill.training import checkpoints
+from nemo_distill.transforms import lora
 from nemo_distill.verify import ranks
 
 

@@ -1,0 +1,211 @@
+"""The commands and their arguments. Each imports its workflow when it runs, after the recipe has been read."""
+
+import enum
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import nemo_distill
+from nemo_distill.errors import BadInput
+from nemo_distill.recipe import load_recipe
+from nemo_distill.recipe.shipped import copy_recipe, purpose, shipped_recipes
+from nemo_distill.workflows import distill
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+class Work(enum.StrEnum):
+    run = "run"
+    cache = "cache"
+
+
+class JobWork(enum.StrEnum):
+    run = "run"
+    cache = "cache"
+    verify = "verify"
+
+
+RecipeFile = Annotated[
+    Path, typer.Argument(metavar="RECIPE", help="A recipe's YAML file, or a run folder.", show_default=False)
+]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Such as optim.lr=3e-4; values are YAML.", show_default=False),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Command = Annotated[Work, typer.Option(help="The work in question: training, or filling the teacher's cache.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"nemo-distill {nemo_distill.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Distil a GPT-style teacher into a small student, on NeMo, Megatron-Core and ModelOpt."""
+
+
+@app.command()
+def init(
+    name: Annotated[
+        str | None, typer.Argument(help="A shipped recipe.", autocompletion=lambda: list(shipped_recipes()))
+    ] = None,
+    path: Annotated[Path | None, typer.Argument(help="A file or folder. Default: here.")] = None,
+) -> None:
+    """Copy a shipped recipe; with no name, list them."""
+    if name is None:
+        for known, file in shipped_recipes().items():
+            print(f"{known:<28}{purpose(file)}")
+    else:
+        copy = copy_recipe(name, path)
+        print(f"Wrote {copy}. Next: nemo-distill check {shlex.quote(str(copy))}")
+
+
+@app.command()
+def check(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    command: Command = Work.run,
+    gpu_memory: Annotated[float | None, typer.Option(min=1, metavar="GIB", help="Plan for GPUs of this size.")] = None,
+) -> None:
+    """Find what would fail, and print the plan. Needs no GPU and no weights."""
+    loaded = load_recipe(recipe, overrides or ())
+    from nemo_distill.workflows import check
+
+    check.check(loaded, command.value, gpu_memory)
+
+
+@app.command()
+def verify(
+    recipe: Annotated[
+        str | None, typer.Argument(metavar="[RECIPE]", help="Default: each layout that this machine allows.")
+    ] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Prove loss, gradients, resume and export on this hardware. Needs no weights."""
+    if recipe and "=" in recipe and not Path(recipe).exists():
+        overrides, recipe = [recipe, *(overrides or ())], None
+    loaded = load_recipe(recipe, overrides or ()) if recipe else None
+    from nemo_distill.workflows import verify
+
+    verify.verify(loaded, overrides or (), as_json)
+
+
+@app.command()
+def data(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    show: Annotated[int, typer.Option(min=0, metavar="N", help="How many rows to show.")] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """Prepare the data, and show rows as the model sees them."""
+    loaded = load_recipe(recipe, overrides or ())
+    from nemo_distill.workflows.data import inspect_data
+
+    inspect_data(loaded, show, as_json)
+
+
+@app.command()
+def prepare(recipe: RecipeFile, overrides: Overrides = None) -> None:
+    """Download, convert and tokenise, so that `run` needs no network."""
+    loaded = load_recipe(recipe, overrides or ())
+    from nemo_distill.workflows import prepare
+
+    prepare.prepare(loaded)
+
+
+@app.command()
+def cache(recipe: RecipeFile, overrides: Overrides = None) -> None:
+    """Run the teacher once, and fill teacher.cache.path."""
+    loaded = load_recipe(recipe, overrides or ())
+    from nemo_distill.workflows.cache import fill_cache
+
+    fill_cache(loaded)
+
+
+@app.command()
+def run(recipe: RecipeFile, overrides: Overrides = None) -> None:
+    """Prepare, train, validate and export. Run again, it resumes."""
+    distill(recipe, overrides or ())
+
+
+@app.command()
+def submit(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    command: Annotated[JobWork, typer.Option(help="What the job does.")] = JobWork.run,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the sbatch script, and submit nothing.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait for the job, and exit as it does.")] = False,
+    after: Annotated[str | None, typer.Option(metavar="JOB", help="Start once this job has ended well.")] = None,
+) -> None:
+    """Check the recipe, and submit it to Slurm."""
+    loaded = load_recipe(recipe, overrides or ())
+    from nemo_distill.workflows import submit
+
+    submit.submit(loaded, command.value, dry_run, wait, after)
+
+
+@app.command("eval")
+def evaluate(
+    run: Run,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    prompt: Annotated[
+        list[str] | None, typer.Option(help="A prompt for both models to continue; may be repeated.")
+    ] = None,
+    samples: Annotated[int, typer.Option(min=0, help="Without --prompt, how many to take from the data.")] = 3,
+    new_tokens: Annotated[int, typer.Option(min=1, help="The length of a continuation.")] = 32,
+) -> None:
+    """Score a run's student against its teacher; data.validation=PATH gives other data."""
+    from nemo_distill.workflows import evaluate
+
+    evaluate.evaluate(run, overrides or (), evaluate.Prompts(prompt or (), samples, new_tokens), as_json)
+
+
+@app.command()
+def export(
+    run: Run,
+    step: Annotated[int | None, typer.Option(metavar="N", help="Default: the newest checkpoint's.")] = None,
+    to: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: RUN/exports/step-N.")] = None,
+) -> None:
+    """Write a checkpoint as a NeMo student and a Hugging Face model."""
+    from nemo_distill.workflows import export
+
+    export.export(run, step, to)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.", show_default=False)],
+    to: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Default: the run's report.html; for several, ./report.html.")
+    ] = None,
+) -> None:
+    """Write one HTML page on a run, or on several side by side."""
+    from nemo_distill.report.page import is_report, write_report
+    from nemo_distill.runs.folder import RunFolder
+
+    folders = [RunFolder.existing(run) for run in runs]
+    file = to or (folders[0].path if len(folders) == 1 else Path())
+    if file.is_dir() and (file := file / "report.html").exists() and not is_report(file):
+        raise BadInput(f"{file} is not a report of ours, and would be replaced; give --to FILE")
+    print(write_report(folders, file.absolute()))
+
+
+@app.command()
+def schema() -> None:
+    """Print the recipe's JSON Schema, for editors."""
+    from nemo_distill.recipe.reference import json_schema
+
+    print(json.dumps(json_schema(), indent=1))

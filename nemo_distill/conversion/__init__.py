@@ -1,0 +1,1 @@
+"""Whole models in one CPU process: import, random start, pruning and export."""

@@ -1,0 +1,1 @@
+"""Hugging Face folders, read and written for any family. Needs no NeMo."""

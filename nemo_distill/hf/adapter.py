@@ -1,0 +1,36 @@
+"""LoRA adapters as a `peft` folder."""
+
+from pathlib import Path
+
+import safetensors.torch
+
+from nemo_distill.hf.files import Tensors, follow_umask
+from nemo_distill.hf.tensors import OUTPUT, mappings
+from nemo_distill.recipe.models import Lora
+from nemo_distill.specs.architecture import Architecture
+from nemo_distill.storage import write_json
+
+LORA_IN, LORA_OUT = ".adapter.linear_in.weight", ".adapter.linear_out.weight"
+
+
+def write_adapter(
+    folder: Path, tensors: Tensors, arch: Architecture, lora: Lora, base: str, revision: str | None = None
+) -> None:
+    """Layers that Megatron fuses, and the base model does not, each get a copy of their shared first matrix."""
+    named, modules = {}, set()
+    for mapping in mappings(arch, arch.family):
+        module = mapping.ours.removesuffix(".weight")
+        if module + LORA_IN in tensors:
+            for name, part in mapping.parted(tensors[module + LORA_OUT], arch).items():
+                theirs = name.removesuffix(".weight")
+                named[f"base_model.model.{theirs}.lora_A.weight"] = tensors[module + LORA_IN].clone()
+                named[f"base_model.model.{theirs}.lora_B.weight"] = part.clone()
+                modules.add(theirs.rpartition(".")[2])
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "revision": revision}
+    settings = {"target_modules": sorted(modules), "r": lora.rank, "lora_alpha": lora.alpha, "lora_dropout": 0.0}
+    if arch.num_labels:
+        named["base_model.model.score.weight"] = tensors[OUTPUT]
+        settings |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
+    safetensors.torch.save_file(named, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    write_json(folder / "adapter_config.json", config | settings | {"bias": "none"})
+    follow_umask(folder / "adapter_config.json")

@@ -1,0 +1,83 @@
+"""A micro-batch on this rank's device, and a GPT's trunk run over it.
+
+Shapes: t tokens of the packed batch on this context rank, n targets among them.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+from torch import Tensor
+
+from nemo_distill.data.batches import MicroBatch
+from nemo_distill.data.rows import Array
+from nemo_distill.portable.documents import Documents, moved, own_ranges
+from nemo_distill.portable.fused import rotary_table
+from nemo_distill.portable.router import Balancing
+
+
+@dataclasses.dataclass
+class PackedBatch:
+    """Sequences end to end, as in Megatron's THD format."""
+
+    tokens: Tensor  # [1, t]
+    positions: Tensor  # [1, t]
+    documents: Documents
+    target_indices: Tensor  # [n], in the t tokens
+    per_target: dict[str, Tensor]  # [n, ...]
+    target_numbers: Array  # [n], among the whole micro-batch's targets
+    sharded: slice
+    """Which of the n targets lie in this rank's part of a sequence-parallel tensor; otherwise, all."""
+    sharded_indices: Tensor
+    """Where they lie in it."""
+    is_token: Tensor  # [t]: not padding
+
+    @classmethod
+    def of(
+        cls, batch: MicroBatch, sequence_parallel: bool, device: torch.device, step_size: tuple[int, int] | None = None
+    ) -> "PackedBatch":
+        """This rank's part of `batch`.
+
+        `step_size` is the global batch's count of tokens and of targets, for routers that have a loss.
+        """
+        on_device = functools.partial(moved, device=device)
+        context, tensor = parallel_state.get_context_parallel_group(), parallel_state.get_tensor_model_parallel_group()
+        ranges = own_ranges(len(batch.tokens), context.rank(), context.size())
+        own = np.concatenate([np.arange(*pair) for pair in ranges])
+        numbers = np.flatnonzero(np.isin(batch.target_indices, own))
+        target_indices = np.searchsorted(own, batch.target_indices[numbers])
+        size = len(own) // tensor.size() if sequence_parallel else len(own)
+        first = size * tensor.rank() if sequence_parallel else 0
+        sharded = slice(*np.searchsorted(target_indices, [first, first + size]).tolist())
+        documents = Documents.of(batch.cu_seqlens, ranges, device)
+        if step_size:
+            lengths = [sequence.length for sequence in batch.sequences]
+            sequence_t = np.searchsorted(np.cumsum(lengths), own[first : first + size], side="right")
+            documents.balancing = Balancing(on_device(sequence_t), len(lengths), *step_size)
+        return cls(
+            tokens=on_device(batch.tokens[None, own]),
+            positions=on_device(batch.positions[None, own]),
+            documents=documents,
+            target_indices=on_device(target_indices),
+            per_target={name: on_device(values[numbers]) for name, values in batch.per_target.items()},
+            target_numbers=numbers,
+            sharded=sharded,
+            sharded_indices=on_device(target_indices[sharded] - first),
+            is_token=on_device(own < batch.token_count),
+        )
+
+
+def run_trunk(gpt: Any, batch: PackedBatch) -> Tensor:
+    """This stage's layers. On the last stage the result is the final hidden states, before the output layer."""
+    hidden = gpt.embedding(input_ids=batch.tokens, position_ids=batch.positions) if gpt.pre_process else None
+    table = None
+    if gpt.config.position_embedding_type == "rope":
+        positions = batch.positions[0] / (gpt.config.seq_len_interpolation_factor or 1)
+        table = rotary_table(gpt.rotary_pos_emb.inv_freq, positions, gpt.config.params_dtype)
+    result: Tensor = gpt.decoder(
+        hidden_states=hidden, attention_mask=None, rotary_pos_emb=table, packed_seq_params=batch.documents
+    )
+    return result

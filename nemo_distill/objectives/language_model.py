@@ -1,0 +1,39 @@
+"""Next-token distillation and SFT, through the fused head."""
+
+from typing import Any
+
+from megatron.core import parallel_state
+from torch import Tensor
+
+from nemo_distill.losses import HeadOutput, SparseTargets, distillation_loss
+from nemo_distill.models.distiller import FinalStates, Outputs, Targets
+from nemo_distill.models.packed_batch import PackedBatch
+from nemo_distill.objectives.base import Objective
+from nemo_distill.objectives.metrics import MetricSums
+
+
+class LanguageModel(Objective):
+    def head(self, batch: PackedBatch, student: FinalStates, targets: Targets, weight: Tensor | float) -> HeadOutput:
+        settings = self._loss.logits.model_dump(exclude={"weight"}, exclude_none=True)
+        settings |= {"logits_weight": weight, "lm_weight": self._loss.lm.weight, "dft": self._loss.lm.dft}
+        return self._fused_head(batch, student, targets, token_weights=batch.per_target["weights"], **settings)
+
+    def evaluate(self, batch: PackedBatch, outputs: Outputs, targets: Targets, metrics: MetricSums) -> None:
+        head = self._fused_head(batch, outputs.student, targets, metrics=True)
+        found = head.logits, head.student_ce, batch.per_target.get("teacher_ce", head.teacher_ce), head.agreement
+        for name, values in zip(self.eval_metrics, found, strict=True):
+            if values is not None:
+                metrics.add(name, values, batch.per_target["channels"])
+
+    def _fused_head(self, batch: PackedBatch, student: FinalStates, targets: Targets, **options: Any) -> HeadOutput:
+        dense = (targets.hidden_nh, targets.weight_vh) if isinstance(targets, FinalStates) else (None, None)
+        return distillation_loss(
+            *(student.hidden_nh, student.weight_vh, *dense),
+            targets=targets if isinstance(targets, SparseTargets) else None,
+            labels=batch.per_target["labels"],
+            vocab_size=self._job.vocab_size,
+            group=parallel_state.get_tensor_model_parallel_group(),
+            reduce_hidden_grad=False,
+            main_grad=getattr(student.weight_vh, "main_grad", None),
+            **self._job.head_options | options,
+        )

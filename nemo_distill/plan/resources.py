@@ -1,0 +1,141 @@
+"""Whether a plan fits on the disk and in memory."""
+
+import dataclasses
+import shutil
+
+from nemo_distill.arithmetic import ceil_div
+from nemo_distill.errors import BadInput
+from nemo_distill.launch.hardware import booked_memory, gpus, main_memory
+from nemo_distill.plan.memory import adapter_parameters
+from nemo_distill.plan.plan import Plan
+from nemo_distill.runs.folder import RunFolder
+from nemo_distill.specs.layout import Layout
+from nemo_distill.storage import in_units
+
+_USABLE = 0.92  # of a GPU; the rest goes to CUDA, NCCL and fragmentation
+_CPU_RANK = 300 << 20  # what a forked rank holds beside its tensors
+_GPU_RANK = 8 << 30  # of main memory, allowed for the stack, CUDA, NCCL, the compiler and one tensor being read
+_LAUNCHER = 3 << 30  # with the process that has imported the stack
+
+
+def checkpoint_size(plan: Plan) -> int:
+    arch, lora = plan.models.student.arch, plan.recipe.student.lora
+    trained = arch.num_layers * adapter_parameters(arch, lora.rank) if lora else arch.parameters
+    return trained * (14 if plan.recipe.train.precision == "bf16" else 12)
+
+
+def bare_memory(layout: Layout) -> int:
+    """The main memory that a node needs for models of no size."""
+    return _LAUNCHER + layout.devices * (_GPU_RANK if layout.accelerator == "gpu" else 3 * _CPU_RANK)
+
+
+def _ranks_memory(plan: Plan) -> int:
+    """The main memory of a node's ranks, with the copy of the state that a save in the background holds."""
+    layout = plan.layout
+    own = _GPU_RANK if layout.accelerator == "gpu" else _CPU_RANK + sum(plan.memory().values())
+    # Stages differ in size, hence the margin.
+    copy = checkpoint_size(plan) / layout.ranks * (1.25 if layout.pipeline > 1 else 1) * plan.constraints.trains
+    return round(layout.devices * (own + copy))
+
+
+def can_save_in_background(plan: Plan) -> bool:
+    return _ranks_memory(plan) <= min(main_memory(), booked_memory())
+
+
+def host_memory(plan: Plan) -> int:
+    """The main memory that a node needs. Converting and exporting hold a model twice, but not while the ranks run."""
+    models = (plan.models.student, plan.teacher.resident if plan.constraints.trains else plan.models.teacher)
+    largest = max((model.source_arch or model.arch).parameters for model in models if model)
+    size = 2 if plan.recipe.train.precision == "bf16" else 4
+    return _LAUNCHER + round(1.2 * max(_ranks_memory(plan), 2 * size * largest))
+
+
+def run_size(plan: Plan) -> int:
+    """The most that the run folder holds: the checkpoints, one being written, and the exports."""
+    recipe, size = plan.recipe, 2 if plan.recipe.train.precision == "bf16" else 4
+    checkpoint, exports = checkpoint_size(plan), plan.models.student.arch.parameters * size * (1 + recipe.export.hf)
+    saves = ceil_div(plan.steps or 10, recipe.train.save_every or 1)
+    kept = min(saves, recipe.train.keep_checkpoints)
+    return kept * checkpoint + max(checkpoint * (saves > kept), exports)
+
+
+def cache_size(plan: Plan) -> int | None:
+    cache = plan.teacher.cache
+    targets = plan.survey.target_tokens
+    return targets * 4 * int(cache.settings["k"]) if cache and targets else None
+
+
+def require_disk(plan: Plan) -> None:
+    if plan.constraints.trains:
+        key, folder, size = "output_dir", RunFolder.of(plan.recipe).path, run_size(plan)
+        remedy, run = "lower train.keep_checkpoints", RunFolder(folder)
+        lasting = run.record().lasting_steps if run.is_started else []
+        if lasting and lasting[-1] == plan.steps:
+            return
+        reused = [run.checkpoint(step) for step in run.checkpoint_steps() if step not in lasting]
+    else:
+        assert plan.teacher.cache
+        key, folder, size = "teacher.cache.path", plan.teacher.cache.path, cache_size(plan) or 0
+        remedy, reused = "lower teacher.cache.k", [folder]
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if not nearest.is_dir():
+        raise BadInput(f"{key}: {nearest} is a file; give a folder")
+    held = sum(path.stat().st_size for part in reused for path in part.rglob("*") if path.is_file())
+    if size - held > (free := shutil.disk_usage(nearest).free):
+        raise BadInput(
+            f"{key}: {folder} needs {in_units(size - held)} more, and {in_units(free)} are free; make room, or {remedy}"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryCheck:
+    """A plan's memory against what a rank has."""
+
+    plan: Plan
+    gpu_memory: float | None = None
+    """In bytes. Default: that of this machine's GPUs, or else 80 GiB."""
+
+    @property
+    def is_known(self) -> bool:
+        return self.plan.layout.accelerator == "cpu" or bool(self.gpu_memory or gpus().memory)
+
+    def capacity(self, layout: Layout) -> float:
+        if layout.accelerator == "cpu":
+            return main_memory() / layout.devices - _CPU_RANK
+        return _USABLE * (self.gpu_memory or gpus().memory or 80 * 2**30)
+
+    def fits(self, layout: Layout) -> bool:
+        return sum(self.plan.memory(layout).values()) <= self.capacity(layout)
+
+    def problem(self) -> str | None:
+        plan, layout = self.plan, self.plan.layout
+        if self.fits(layout):
+            return None
+        need = f"a rank needs about {in_units(sum(plan.memory().values()))}, and has {in_units(self.capacity(layout))}"
+        return f"{need}; {self._remedy()}"
+
+    def _remedy(self) -> str:
+        plan, layout = self.plan, self.plan.layout
+        leaner = plan.recipe.model_copy(deep=True)
+        leaner.train.micro_batch_size, leaner.train.recompute = 1, "full"
+        lean = dataclasses.replace(
+            plan, recipe=leaner, constraints=dataclasses.replace(plan.constraints, recipe=leaner)
+        )
+        options = [(self, ""), (dataclasses.replace(self, plan=lean), " train.micro_batch_size=1 train.recompute=full")]
+        sizes = [layout]
+        while layout.accelerator == "gpu" and sizes[-1].ranks < 512:
+            last = sizes[-1]
+            grown = {"devices": 2 * last.devices} if last.devices <= 4 else {"nodes": 2 * last.nodes}
+            sizes.append(dataclasses.replace(last, **grown))  # type: ignore[arg-type]
+        for size in sizes:
+            for memory, settings in options:
+                if found := memory.plan.constraints.nearest(size, resize=False, accept=memory.fits):
+                    return f"this fits: {(found[0].overrides_from(layout) + settings).strip()}"
+        return "use a larger machine, teacher.cache, student.lora or a shorter data.seq_length"
+
+    def tolerable_problem(self) -> str | None:
+        """A shortfall to warn of. One beyond what an error of the estimate could explain is refused."""
+        problem = self.problem()
+        if problem and self.is_known and sum(self.plan.memory().values()) > 1.35 * self.capacity(self.plan.layout):
+            raise BadInput(problem)
+        return problem

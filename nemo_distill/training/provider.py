@@ -1,0 +1,67 @@
+"""Builds a rank's pipeline chunks: the student, its transforms, and a colocated teacher."""
+
+import torch
+
+from nemo_distill.launch.messages import RunsOn
+from nemo_distill.models.distiller import STUDENT, TEACHER, Distiller, Slots
+from nemo_distill.models.gpt import build_gpt, rank_config
+from nemo_distill.models.weights import load_weights
+from nemo_distill.plan.job import Job
+from nemo_distill.portable.engine import has_transformer_engine
+from nemo_distill.portable.layers import attention_kernel
+from nemo_distill.recipe.module_names import layer_of
+from nemo_distill.transforms import build_transforms
+from nemo_distill.versions import loaded_versions
+
+
+class ModelProvider:
+    """No dataclass: NeMo would copy one for each chunk."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, teacher = job, job.teacher.checkpoint
+        self.dtype = torch.bfloat16 if job.recipe.train.precision == "bf16" else torch.float32
+        # The teacher gets the student's number of rows, so that both cut the vocabulary at the same ids.
+        rows = job.layout.padded_vocabulary(job.student.arch.vocab_size or job.vocab_size)
+        recomputes = job.recipe.train.recompute == "full"
+        self.student = rank_config(job.student.arch, self.dtype, job.layout, rows, recomputes=recomputes)
+        self.teacher = teacher and rank_config(teacher.arch, self.dtype, job.layout, rows)
+        self.pairs = job.recipe.loss.hidden if job.learns else []
+        self.transforms = build_transforms(job.recipe, job.student.arch) if job.learns else []
+        self.slots: Slots = {}
+        for owner, config in ((STUDENT, self.student), (TEACHER, self.teacher)):
+            if config:
+                last_stage_starts = config.num_layers - job.layout.layers_by_stage(config.num_layers)[-1]
+                names = [getattr(pair, owner) for pair in self.pairs]
+                early = [n for n in names if n == "embedding" or layer_of(n) in range(last_stage_starts)]
+                self.slots |= {(owner, name): config.hidden_size for name in ("", *early)}
+
+    def runs_on(self) -> RunsOn:
+        kernels = dict.fromkeys(attention_kernel(config) for config in (self.student, self.teacher) if config)
+        layers = "transformer_engine" if has_transformer_engine() else "portable"
+        lines = {"Layers": layers, "Attention": "; the teacher's: ".join(kernels), "Versions": loaded_versions()}
+        return RunsOn("\n".join(f"{name}: {text}" for name, text in lines.items()), layers)
+
+    def build(self, vp_stage: int | None) -> Distiller:
+        """One chunk, with empty weights."""
+        job, arch = self.job, self.job.student.arch
+        student = build_gpt(self.student, vp_stage)
+        teacher = self.teacher and build_gpt(self.teacher, vp_stage)
+        for transform in self.transforms:
+            transform.apply(student)
+        for layer in student.decoder.layers:
+            layer.recompute = job.recipe.train.recompute == "full"
+            layer.self_attention.recompute = job.recipe.train.recompute == "selective"
+            if arch.num_moe_experts:
+                layer.mlp.router.weights = job.router_weights
+        return Distiller.of(student, teacher, self.pairs, self.slots, bool(arch.num_labels), job.recipe.seed)
+
+    def is_added(self, key: str) -> bool:
+        """Whether a transform added this tensor."""
+        return any(transform.owns(key) for transform in self.transforms)
+
+    def load(self, chunks: list[Distiller]) -> None:
+        """Fill both models from the job's starting checkpoints. Collective."""
+        teachers = [chunk.teacher_model for chunk in chunks]
+        for model, parts in ((self.job.teacher.checkpoint, teachers), (self.job.student, chunks)):
+            if model and model.checkpoint:
+                load_weights(parts, model.checkpoint, model.key, self.job.vocab_size, self.is_added)

@@ -1,0 +1,95 @@
+"""What the steps of a command share: the launcher of its ranks, and the display of their progress."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from nemo_distill.data.corpus import prepare_corpus
+from nemo_distill.data.forms import RowMaker
+from nemo_distill.data.survey import Survey, survey_of
+from nemo_distill.errors import Damaged
+from nemo_distill.launch.entrypoints import Entrypoint
+from nemo_distill.launch.launcher import Launcher, Listener
+from nemo_distill.plan.job import Job
+from nemo_distill.plan.plan import Plan, make_plan
+from nemo_distill.plan.resources import MemoryCheck, require_disk
+from nemo_distill.recipe import Recipe
+from nemo_distill.report.terminal import Display
+from nemo_distill.runs.folder import RunFolder
+from nemo_distill.storage import home, remove_folder
+
+Result = TypeVar("Result")
+
+
+@dataclasses.dataclass(frozen=True)
+class CommandContext:
+    launcher: Launcher
+    display: Display
+
+    def plan(self, recipe: Recipe, command: str = "run") -> Plan:
+        """With the data prepared."""
+        self.display.doing("Checking the recipe")
+
+        def prepared(maker: RowMaker) -> Survey:
+            return survey_of(prepare_corpus(recipe.data, maker, self.display.tokenising))
+
+        return make_plan(recipe, self.launcher, prepared, command)
+
+    def require_resources(self, plan: Plan) -> None:
+        require_disk(plan)
+        if problem := MemoryCheck(plan).tolerable_problem():
+            self.display.say(f"Memory may not suffice: {problem}")
+
+    def warn(self, warnings: list[str]) -> None:
+        for warning in warnings:
+            self.display.warn(warning)
+
+    def mending(self, work: Callable[[], Result], run: RunFolder | None = None) -> Result:
+        """Do `work`, and again after damage: without a shared model that it met, or that checkpoint of the `run`."""
+        removed: set[Path] = set()
+        while True:
+            try:
+                return work()
+            except Damaged as damage:
+                found = f"{damage.file} is damaged ({damage.fault})"
+                model = next((path for path in damage.file.parents if path.parent == home() / "models"), None)
+                if model and model not in removed:
+                    removed.add(model)
+                    remove_folder(model)
+                    self.display.warn(f"{found}, and is made again.")
+                elif not (run and (step := run.step_of(damage.file))):
+                    raise
+                elif older := [other for other in run.checkpoint_steps() if other < step]:
+                    aside = run.set_aside(step)
+                    self.display.warn(f"{found}. The run goes back to step {older[-1]}; you may delete {aside}.")
+                else:
+                    remedy = (
+                        f"there is no older checkpoint, so restore it, or remove {run.checkpoint(step)} to start anew"
+                    )
+                    raise Damaged.of(damage.file, damage.fault, remedy) from None
+
+    def run_single_process(self, label: str, function: Entrypoint, *arguments: object) -> Any:
+        self.display.doing(label)
+        return self.launcher.run_single_process(function, *arguments, listener=self.display)
+
+    def on_ranks(
+        self,
+        function: Entrypoint,
+        job: Job,
+        *arguments: object,
+        listener: Listener | None = None,
+        can_stop: bool = False,
+    ) -> Any:
+        layout = job.layout
+        self.display.doing(f"Starting {layout}")
+        where = (layout.accelerator, layout.nodes, layout.devices)
+        return self.launcher.on_ranks(
+            function,
+            (job, *arguments),
+            *where,
+            listener or self.display,
+            can_stop,
+            layers=job.recipe.train.layers,
+            precision=job.recipe.train.precision,
+        )
