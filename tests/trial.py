@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 import yaml
 
 from nemo_distill.cli import main
-from nemo_distill.hf.tensors import mappings
+from nemo_distill.families import FAMILIES
 from nemo_distill.portable.stack import without_unified_memory
 from nemo_distill.runs.folder import RunFolder
 
@@ -40,10 +40,10 @@ def unstacked(tensors, name):
 
 def by_hf_name(tensors, arch):
     named = {}
-    for mapping in mappings(arch, arch.family):
-        tensor = unstacked(tensors, mapping.ours)
-        is_vocabulary = mapping.theirs[0] in ("model.embed_tokens.weight", "lm_head.weight")
-        named |= mapping.parted(tensor[: arch.vocab_size] if is_vocabulary else tensor, arch)
+    for rule in FAMILIES[arch.family].weights(arch):
+        tensor = unstacked(tensors, rule.ours)
+        is_vocabulary = rule.ours == "embedding.word_embeddings.weight" or rule.theirs == ("lm_head.weight",)
+        named |= rule.parted(tensor[: arch.vocab_size] if is_vocabulary else tensor)
     return named | {key: tensor for key, tensor in tensors.items() if key.startswith("projections.")}
 
 

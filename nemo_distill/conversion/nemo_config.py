@@ -13,10 +13,11 @@ from nemo.collections.llm.gpt.model import llama
 from nemo.lightning import io
 
 from nemo_distill.errors import BadInput, listing, suggestion
-from nemo_distill.hf.tensors import EMBEDDING
+from nemo_distill.families import FAMILIES
+from nemo_distill.families.weights import EMBEDDING
 from nemo_distill.hub import HUB
 from nemo_distill.models import weights
-from nemo_distill.models.gpt import ACTIVATIONS, CLASSES, CLASSIFIER_KEY
+from nemo_distill.models.gpt import ACTIVATIONS, CLASSIFIER_KEY, nemo_class
 from nemo_distill.portable.layers import block_spec
 from nemo_distill.specs.architecture import CONFIG_FIELDS, Architecture
 from nemo_distill.specs.gpt_fields import is_unsupported
@@ -42,11 +43,12 @@ def _architecture(model: Any, key: str) -> Architecture:
     """From an unbuilt model, whose config is never constructed: that would fail on Transformer Engine's settings."""
     model_class, config = fiddle.get_callable(model), getattr(model, "config", None)
     config_class: Any = fiddle.get_callable(config) if isinstance(config, fiddle.Buildable) else type(config)
-    refusal = f"{key}: {model_class.__name__} would not come out exact, and is refused"
+    refusal = f"{key}: {model_class.__name__} is not supported"
     plain_builders = (llm.GPTConfig.configure_model, llama.Llama31Config.configure_model)
-    is_plain = model_class in {pair[1] for pair in CLASSES.values()} and issubclass(config_class, llm.GPTConfig)
+    classes = {name: [*map(nemo_class, family.nemo_classes)] for name, family in FAMILIES.items()}
+    is_plain = model_class in {pair[1] for pair in classes.values()} and issubclass(config_class, llm.GPTConfig)
     if not is_plain or config_class.configure_model not in plain_builders:
-        raise BadInput(f"{refusal}; use one of {listing(CLASSES, 9)}")
+        raise BadInput(f"{refusal}; use one of {listing(sorted({pair[1].__name__ for pair in classes.values()}), 20)}")
     if getattr(model, "model_transform", None):
         raise BadInput(f"{key}: this checkpoint holds adapters; merge them into their base model first")
     values: dict[str, Any] = {}
@@ -65,9 +67,9 @@ def _architecture(model: Any, key: str) -> Architecture:
     fields = {name: values[name] for name in CONFIG_FIELDS & values.keys() if values[name] is not None}
     fields["activation_func"] = activation
     fields.setdefault("ffn_hidden_size", 4 * values["hidden_size"])
-    family = next(family for family, (base, _) in CLASSES.items() if issubclass(config_class, base))
+    family = next(name for base in config_class.__mro__ for name, pair in classes.items() if pair[0] is base)
     try:
-        return Architecture(family=family, **fields)  # type: ignore[arg-type]
+        return Architecture(family=family, **fields)
     except ValueError as error:
         raise BadInput(f"{refusal}: {error}") from None
 

@@ -15,9 +15,10 @@ from nemo.lightning import io
 
 from nemo_distill.arithmetic import ceil_div
 from nemo_distill.errors import BadInput
-from nemo_distill.hf.tensors import EMBEDDING
+from nemo_distill.families import FAMILIES
+from nemo_distill.families.weights import EMBEDDING
 from nemo_distill.models import checkpoint_files, weights
-from nemo_distill.models.gpt import CLASSES, gpt_config, whole_gpt
+from nemo_distill.models.gpt import gpt_config, nemo_class, whole_gpt
 from nemo_distill.specs.architecture import Architecture
 
 Tensors = dict[str, torch.Tensor]
@@ -80,7 +81,7 @@ def write_context(folder: Path, arch: Architecture, dtype: torch.dtype, tokenize
         tokenizer.save_pretrained(files := Path(scratch) / "nemo_tokenizer")
         shutil.rmtree(files / "additional_chat_templates", ignore_errors=True)  # NeMo copies no folders.
         has_code = any(files.glob("*.py"))
-        model = CLASSES[arch.family][1](
+        model = nemo_class(FAMILIES[arch.family].nemo_classes[1])(
             gpt_config(arch, dtype), tokenizer=AutoTokenizer(str(files), trust_remote_code=has_code)
         )
         trainer = nl.Trainer(devices=1, accelerator="cpu", logger=False, strategy=nl.MegatronStrategy())

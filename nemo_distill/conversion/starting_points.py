@@ -6,8 +6,8 @@ import torch
 
 from nemo_distill.conversion import nemo_files
 from nemo_distill.conversion.pruning import prune
+from nemo_distill.families.weights import EMBEDDING, OUTPUT
 from nemo_distill.hf.files import read_hf
-from nemo_distill.hf.tensors import EMBEDDING, OUTPUT
 from nemo_distill.models.gpt import whole_gpt
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.specs.labels import head_order

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import safetensors.torch
 
+from nemo_distill.families import FAMILIES
+from nemo_distill.families.weights import OUTPUT
 from nemo_distill.hf.files import Tensors, follow_umask
-from nemo_distill.hf.tensors import OUTPUT, mappings
 from nemo_distill.recipe.models import Lora
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.storage import write_json
@@ -18,10 +19,10 @@ def write_adapter(
 ) -> None:
     """Layers that Megatron fuses, and the base model does not, each get a copy of their shared first matrix."""
     named, modules = {}, set()
-    for mapping in mappings(arch, arch.family):
-        module = mapping.ours.removesuffix(".weight")
+    for rule in FAMILIES[arch.family].weights(arch):
+        module = rule.ours.removesuffix(".weight")
         if module + LORA_IN in tensors:
-            for name, part in mapping.parted(tensors[module + LORA_OUT], arch).items():
+            for name, part in rule.parted(tensors[module + LORA_OUT]).items():
                 theirs = name.removesuffix(".weight")
                 named[f"base_model.model.{theirs}.lora_A.weight"] = tensors[module + LORA_IN].clone()
                 named[f"base_model.model.{theirs}.lora_B.weight"] = part.clone()

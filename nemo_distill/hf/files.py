@@ -11,10 +11,12 @@ import torch
 from huggingface_hub import save_torch_state_dict
 
 from nemo_distill.errors import BadInput
+from nemo_distill.families import FAMILIES
+from nemo_distill.families.weights import EMBEDDING, HF_OUTPUT
 from nemo_distill.hf import tokens as hf_tokens
-from nemo_distill.hf.config import hf_config
+from nemo_distill.hf.config import exported_family, hf_config
 from nemo_distill.hf.folder import Header, weight_files
-from nemo_distill.hf.tensors import HF_EMBEDDING, HF_OUTPUT, mappings, places
+from nemo_distill.hf.tensors import places
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.storage import write_json
 
@@ -41,24 +43,25 @@ def read_hf(folder: Path, arch: Architecture, key: str) -> Tensors:
     headers = {name: Header(tuple(t.shape), str(t.dtype).removeprefix("torch.")) for name, t in stored.items()}
     found = places(headers, arch, f"{key}: {folder}")
     parts = {name: stored[place.name][place.index] for name, place in found.items()}
-    if arch.tied and not torch.equal(stored.get(HF_OUTPUT, parts[HF_EMBEDDING]), parts[HF_EMBEDDING]):
+    rules = FAMILIES[arch.family].weights(arch)
+    if arch.tied and HF_OUTPUT in stored and not torch.equal(stored[HF_OUTPUT], parts[rules[0].theirs[0]]):
         raise BadInput(
             f"{key}: {folder} ties its embeddings, yet lm_head.weight differs; set tie_word_embeddings to false"
         )
     dtype = torch.bfloat16 if all(t.dtype == torch.bfloat16 for t in stored.values() if t.dim() > 1) else torch.float32
     stored.clear()  # so that each tensor is freed once it is joined
     tensors = {}
-    for mapping in mappings(arch, arch.family):
-        tensor = mapping.joined([parts.pop(name).to(dtype) for name in mapping.theirs], arch)
-        is_view_of_stack = len(mapping.theirs) == 1 and found[mapping.theirs[0]].index
-        tensors[mapping.ours] = tensor.clone() if is_view_of_stack else tensor
+    for rule in rules:
+        tensor = rule.joined([parts.pop(name).to(dtype) for name in rule.theirs])
+        is_view_of_stack = len(rule.theirs) == 1 and found[rule.theirs[0]].index
+        tensors[rule.ours] = tensor.clone() if is_view_of_stack else tensor
     return tensors
 
 
 def hf_named(tensors: Tensors, arch: Architecture) -> Tensors:
     named: Tensors = {}
-    for mapping in mappings(arch, hf_config(arch)["model_type"]):
-        parts = mapping.parted(tensors[mapping.ours], arch)
+    for rule in exported_family(arch).weights(arch):
+        parts = rule.parted(tensors[rule.ours])
         named |= {name: part.clone() if len(parts) > 1 else part.contiguous() for name, part in parts.items()}
     return named
 
@@ -89,6 +92,6 @@ def write_hf(
     folder.mkdir(parents=True, exist_ok=True)
     save_torch_state_dict(named, folder, metadata={"format": "pt"})
     ids, version = write_tokens(folder, arch, tokenizer, end_tokens), _TRANSFORMERS_VERSION
-    dtypes = dict.fromkeys(("dtype", "torch_dtype"), str(named[HF_EMBEDDING].dtype).removeprefix("torch."))
+    dtypes = dict.fromkeys(("dtype", "torch_dtype"), str(tensors[EMBEDDING].dtype).removeprefix("torch."))
     write_json(folder / "config.json", hf_config(arch, task) | ids | dtypes | {"transformers_version": version})
     follow_umask(folder / "config.json")

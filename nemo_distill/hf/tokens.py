@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nemo_distill.hf.keys import TOKEN_IDS
+from nemo_distill.families.keys import TOKEN_IDS
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.storage import write_json
 from nemo_distill.transformers_import import transformers

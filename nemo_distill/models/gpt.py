@@ -1,6 +1,7 @@
 """From an Architecture to NeMo's `GPTConfig`, and to this rank's part of a Megatron GPT."""
 
 import dataclasses
+import pkgutil
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.utils import make_sharded_tensor_for_checkpoint, make_tp_sharded_tensor_for_checkpoint
 from nemo.collections import llm
 from nemo.collections.llm.fn import activation
-from nemo.collections.llm.gpt.model import llama, qwen3
+from nemo.collections.llm.gpt.model import llama
 from torch import Tensor, nn
 
+from nemo_distill.families import FAMILIES
 from nemo_distill.launch.rank import open_store
 from nemo_distill.portable.engine import has_transformer_engine
 from nemo_distill.portable.layers import block_spec
@@ -22,17 +24,6 @@ from nemo_distill.specs.architecture import CONFIG_FIELDS, Architecture
 from nemo_distill.specs.layout import Layout
 
 ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu, "squared_relu": squared_relu}
-# A config class before those that it derives from.
-CLASSES = {
-    "qwen3_moe": (qwen3.Qwen3MoEConfig, llm.Qwen3Model),
-    "qwen3": (llm.Qwen3Config, llm.Qwen3Model),
-    "qwen2": (llm.Qwen2Config, llm.Qwen2Model),
-    "llama": (llm.LlamaConfig, llm.LlamaModel),
-    "mistral": (llm.MistralConfig7B, llm.MistralModel),
-    "mixtral": (llm.MixtralConfig, llm.MixtralModel),
-    "nemotron": (llm.NemotronConfig, llm.NemotronModel),
-    "gpt": (llm.GPTConfig, llm.GPTModel),
-}
 CLASSIFIER_KEY = "score.weight"
 # Off in every config that we save, since NeMo cannot even open one that has them on without Transformer Engine.
 NEEDS_TRANSFORMER_ENGINE = dict.fromkeys(
@@ -40,9 +31,14 @@ NEEDS_TRANSFORMER_ENGINE = dict.fromkeys(
 )
 
 
+def nemo_class(name: str) -> Any:
+    """One of a family's `nemo_classes`."""
+    return pkgutil.resolve_name(f"nemo.collections.llm.gpt.model.{name}")
+
+
 def gpt_config(arch: Architecture, dtype: torch.dtype, **settings: Any) -> llm.GPTConfig:
     """The config that stock NeMo would have for this model, with further `settings`."""
-    config_class = llama.Llama31Config if arch.scale_factor else CLASSES[arch.family][0]
+    config_class = llama.Llama31Config if arch.scale_factor else nemo_class(FAMILIES[arch.family].nemo_classes[0])
     known = {field.name for field in dataclasses.fields(config_class)}
     fields = {name: getattr(arch, name) for name in CONFIG_FIELDS & known} | arch.other | NEEDS_TRANSFORMER_ENGINE
     fields |= {

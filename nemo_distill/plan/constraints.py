@@ -94,7 +94,7 @@ def _divisors(number: int) -> str:
 
 
 def _model_problems(layout: Layout, owner: str, arch: Architecture) -> Iterator[str]:
-    shared = {"query groups": arch.groups, "MLP neurons": arch.expert_size or arch.ffn_hidden_size}
+    shared = {"KV heads": arch.groups, "MLP neurons": arch.expert_size or arch.ffn_hidden_size}
     for name, count in (shared | {"hidden channels": arch.hidden_size}).items():
         if count % layout.tensor:
             choices = _divisors(math.gcd(*shared.values(), arch.hidden_size))

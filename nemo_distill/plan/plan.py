@@ -9,7 +9,8 @@ from nemo_distill.data.corpus import Corpus
 from nemo_distill.data.forms import RowMaker
 from nemo_distill.data.survey import Survey
 from nemo_distill.errors import BadInput
-from nemo_distill.hf.config import export_warnings, hf_config, read_architecture
+from nemo_distill.hf.config import export_warnings, hf_config
+from nemo_distill.hf.reading import read_architecture
 from nemo_distill.launch.launcher import Launcher
 from nemo_distill.plan.constraints import LayoutConstraints
 from nemo_distill.plan.job import Job

@@ -9,8 +9,8 @@ from typing import Any
 
 from nemo_distill.data.tokenizer import has_tokenizer
 from nemo_distill.errors import BadInput
-from nemo_distill.hf.config import read_architecture
 from nemo_distill.hf.folder import refuse_adapter, weight_files
+from nemo_distill.hf.reading import read_architecture
 from nemo_distill.hf.tensors import require_whole
 from nemo_distill.hub import HUB, local_folder
 from nemo_distill.launch.entrypoints import Entrypoint

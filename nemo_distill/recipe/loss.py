@@ -91,7 +91,7 @@ class Loss(Section):
     @model_validator(mode="after")
     def _something_to_learn(self) -> "Loss":
         if not (self.logits.weight or self.lm.weight or self.hidden):
-            raise ValueError("every term has weight 0; set loss.lm.weight: 1 for plain fine-tuning")
+            raise ValueError("every term has weight 0; set loss.lm.weight: 1 for plain fine-tuning (SFT)")
         if self.lm.dft and not self.lm.weight:
             raise about_key("lm", "dft changes the lm term, whose weight is 0; set loss.lm.weight")
         if self.balance == "nemo" and not self.logits.weight:

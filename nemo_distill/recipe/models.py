@@ -42,7 +42,7 @@ class Teacher(Model):
 
 class Prune(Section):
     num_layers: int | None = Field(default=None, ge=1)
-    """Keep this many layers: those that turn their input most."""
+    """Layers to keep, ranked by 1 − cosine similarity of their input and output."""
     drop_layers: list[NonNegativeInt] = []
     """Drop these layers, counted from 0."""
     hidden_size: int | None = Field(default=None, ge=1)
@@ -52,7 +52,7 @@ class Prune(Section):
     num_attention_heads: int | None = Field(default=None, ge=1)
     """Keep this many attention heads. The head size stays."""
     num_query_groups: int | None = Field(default=None, ge=1)
-    """Keep this many key-value groups."""
+    """Keep this many KV heads."""
     calibration_rows: int = Field(default=64, ge=1)
     """Importance is measured on this many sequences of the training data."""
 
@@ -83,7 +83,7 @@ class Lora(Section):
 
 class Student(Model):
     prune: Prune | None = None
-    """Cut the student from `student.weights`, or else from the teacher."""
+    """Prune the student from `student.weights`, or else from the teacher."""
     lora: Lora | None = None
     """Train low-rank adapters, and freeze the rest."""
 

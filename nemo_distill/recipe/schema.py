@@ -46,7 +46,7 @@ class Train(Section):
     epochs: float | None = Field(default=None, gt=0)
     """Passes over the training data."""
     global_batch_size: int = Field(default=32, ge=1)
-    """Sequences in a step."""
+    """Sequences in a step. Beyond `micro_batch_size` × data-parallel ranks, that takes gradient accumulation."""
     micro_batch_size: int = Field(default=1, ge=1)
     """Sequences that a rank works on at once. It changes speed and memory, not the result."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
@@ -62,7 +62,7 @@ class Train(Section):
     time_limit: Duration | None = None
     """Save and exit with code 75 before this much time has passed, such as `3:50:00` or `90m`."""
     recompute: Literal["none", "selective", "full"] = "none"
-    """Recompute the student's attention (`selective`) or whole layers (`full`) in the backward pass."""
+    """Activation checkpointing: recompute the student's attention (`selective`) or layers (`full`)."""
     layers: Literal["auto", "transformer_engine", "portable"] = "auto"
     """The layers' implementation. `auto` is Transformer Engine's on a GPU that has it, and else plain PyTorch."""
 
@@ -81,19 +81,19 @@ class Parallel(Section):
     devices: int | None = Field(default=None, ge=1)
     """Ranks on each machine. Default: all GPUs, or on CPU the least that the layout needs."""
     tensor: int = Field(default=1, ge=1)
-    """Ranks that share each layer's weights and the vocabulary."""
+    """Tensor parallelism (TP): ranks that share each layer's weights and the vocabulary."""
     pipeline: int = Field(default=1, ge=1)
-    """Pipeline stages. Layers need not divide evenly."""
+    """Pipeline parallelism (PP): stages. Layers need not divide evenly."""
     virtual_pipeline: int | None = Field(default=None, ge=1)
     """Interleaved chunks on each pipeline stage."""
     context: int = Field(default=1, ge=1)
-    """Ranks that share each sequence."""
+    """Context parallelism (CP): ranks that share each sequence."""
     expert: int = Field(default=1, ge=1)
-    """Ranks that share the experts of MoE layers."""
+    """Expert parallelism (EP): ranks that share the experts of MoE layers."""
     sequence: bool | None = None
     """Sequence parallelism. Default: on when `tensor` is above 1."""
     bucket_size: int | None = Field(default=None, ge=1)
-    """Parameters in one overlapped data-parallel exchange. Default: Megatron's, 40 million or more."""
+    """Parameters in one exchange of the distributed optimizer (ZeRO-1). Default: Megatron's, 40 million or more."""
     timeout: Duration | None = None
     """How long a rank waits for the others, at the start and in any exchange. Default: `30m`."""
 
@@ -165,7 +165,7 @@ class Recipe(Section):
     seed: int = Field(default=1234, ge=0, lt=2**32)
     """Decides the order of the data, and all random starting weights."""
     teacher: Teacher | None = None
-    """Leave it out for plain fine-tuning, or when rows bring `logprobs_indices`."""
+    """Leave it out for plain fine-tuning (SFT), or when rows bring `logprobs_indices`."""
     student: Student
     """With neither `weights` nor `prune` it starts at random; `config` alone changes the teacher's shape."""
     tokenizer: InputPath | None = None

@@ -1,4 +1,4 @@
-"""A model's shape, in `GPTConfig`'s own words but without importing it."""
+"""A model's architecture, in `GPTConfig`'s own words but without importing it."""
 
 from collections.abc import Callable, Collection
 from typing import Any, Literal
@@ -20,7 +20,8 @@ class Architecture(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
-    family: Literal["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "nemotron", "gpt"]
+    family: str
+    """Its entry in `families.FAMILIES`."""
     num_layers: PositiveInt
     hidden_size: PositiveInt
     ffn_hidden_size: PositiveInt
@@ -47,7 +48,7 @@ class Architecture(BaseModel):
     rotary_percent: float = Field(default=1.0, gt=0, le=1)
     seq_len_interpolation_factor: float | None = None
     scale_factor: float | None = None
-    """With the next three, Llama 3.1's scaling of the rotation."""
+    """With the next three, Llama 3's RoPE scaling."""
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     old_context_len: int = 8192
@@ -150,13 +151,13 @@ class Architecture(BaseModel):
     def _problem(self) -> str | None:
         heads = self.num_attention_heads
         if heads % self.groups:
-            return f"num_attention_heads={heads} is not a multiple of num_query_groups={self.groups}; set both"
+            return f"num_attention_heads={heads} is no multiple of num_query_groups={self.groups} (KV heads); set both"
         if not self.kv_channels and self.hidden_size % heads:
             return f"num_attention_heads={heads} does not divide hidden_size={self.hidden_size}; set kv_channels"
         if self.position_embedding_type == "rope" and int(self.head_size * self.rotary_percent) % 2:
-            return f"the head size {self.head_size} gives an odd number of rotating channels; set kv_channels"
+            return f"the head size {self.head_size} gives an odd number of RoPE channels; set kv_channels"
         if self.scale_factor and (self.family != "llama" or self.position_embedding_type != "rope"):
-            return "scale_factor applies to Llama's rotation alone; set it to null"
+            return "scale_factor (Llama 3 RoPE scaling) needs a Llama model with RoPE; set it to null"
         if self.num_moe_experts and (self.add_bias_linear or self.moe_router_topk > self.num_moe_experts):
             return "experts take no bias, and moe_router_topk is at most num_moe_experts"
         balancing = self.other.get("moe_router_load_balancing_type")

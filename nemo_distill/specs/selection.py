@@ -40,7 +40,7 @@ def pruned_architecture(source: Architecture, prune: Prune) -> Architecture:
     for name, size in prune.sizes.items():
         if size > before[name]:
             raise BadInput(
-                f"student.prune.{name}={size} is more than the {before[name]} of the model that it cuts; lower it"
+                f"student.prune.{name}={size} is more than the {before[name]} of the model that it prunes; lower it"
             )
     if beyond := [layer for layer in prune.drop_layers if layer >= source.num_layers]:
         raise BadInput(
@@ -56,7 +56,7 @@ def pruned_architecture(source: Architecture, prune: Prune) -> Architecture:
     if heads % groups or heads > groups * per_group:
         choices = ", ".join(str(groups * count) for count in range(1, per_group + 1))
         raise BadInput(
-            f"student.prune.num_attention_heads={heads} cannot be kept in {groups} query groups of {per_group} heads; "
+            f"student.prune.num_attention_heads={heads} cannot be kept with {groups} KV heads of {per_group} each; "
             f"use {choices}, or set num_query_groups"
         )
     sizes = {"num_layers": source.num_layers - len(prune.drop_layers)} | prune.sizes

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from nemo_distill.errors import BadInput
-from nemo_distill.hf.config import hf_config, read_architecture
+from nemo_distill.hf.config import hf_config
+from nemo_distill.hf.reading import read_architecture
 from nemo_distill.hub import local_folder
 from nemo_distill.launch.hardware import gpus
 from nemo_distill.launch.launcher import Launcher

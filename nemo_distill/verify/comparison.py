@@ -12,8 +12,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from nemo_distill.families.weights import EMBEDDING, OUTPUT
 from nemo_distill.hf.files import Tensors, read_hf
-from nemo_distill.hf.tensors import EMBEDDING, OUTPUT
 from nemo_distill.models.gpt import CLASSIFIER_KEY
 from nemo_distill.plan.job import Job
 from nemo_distill.recipe.loss import Logits

@@ -13,14 +13,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_distill.data.sequences import Segment, Sequence
+from nemo_distill.families import FAMILIES
+from nemo_distill.families.weights import ModuleNames
 from nemo_distill.hf.files import Tensors, hf_named
 from nemo_distill.plan.job import Job
 from nemo_distill.recipe.loss import Logits
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.verify.inputs import hf_model
 
-_MODULES = {"embedding": "embed_tokens", "decoder": "norm", "decoder.final_layernorm": "norm"}
-_PARTS = {"self_attention": "self_attn", "pre_mlp_layernorm": "post_attention_layernorm"}
+
+def _module_name(name: str, own: ModuleNames) -> str:
+    """What `transformers` calls the module of a hidden pair."""
+    if not name.startswith("decoder.layers."):
+        return own.embedding if name == "embedding" else own.final_norm
+    parts = {"layers": own.layers, "self_attention": own.attention, "mlp": own.mlp}
+    parts |= {"input_layernorm": own.attention_norm, "pre_mlp_layernorm": own.mlp_norm}
+    return ".".join(parts.get(part, part) for part in name.split(".")[1:4])
 
 
 @dataclasses.dataclass
@@ -44,10 +52,8 @@ class Model:
         self._model, self._named = model.eval(), {}
 
     def _hook(self, name: str, states: Tensors) -> Any:
-        parts = name.split(".")[1:4]
-        if parts[-1:] == ["mlp"] and self._model.config.model_type == "mixtral":
-            parts[-1] = "block_sparse_moe"
-        module = self._model.model.get_submodule(_MODULES.get(name) or ".".join(_PARTS.get(p, p) for p in parts))
+        own = FAMILIES[self._model.config.model_type].modules
+        module = self._model.base_model.get_submodule(_module_name(name, own))
         # A norm that is fused into the next layer leaves a module behind that passes its input on.
         is_fused = name.endswith("input_layernorm") or (
             name.endswith("mlp_layernorm") and not self.arch.num_moe_experts

@@ -49,7 +49,7 @@ def _facts(plan: Plan, memory: MemoryCheck) -> Iterator[tuple[str, object]]:
         yield (
             "Batch",
             f"{train.global_batch_size} × {recipe.data.seq_length} tokens; "
-            f"a rank takes {each} × {train.micro_batch_size} sequences",
+            f"a rank takes {each} × {train.micro_batch_size} sequences (gradient accumulation × micro-batch)",
         )
         tokens = plan.steps and plan.steps * train.global_batch_size * recipe.data.seq_length
         yield (

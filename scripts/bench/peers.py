@@ -21,7 +21,7 @@ from nemo.collections.llm.gpt.model import base
 from torch.nn.utils.rnn import pad_sequence
 
 from nemo_distill.conversion import nemo_files, starting_points
-from nemo_distill.hf.config import read_architecture
+from nemo_distill.hf.reading import read_architecture
 from nemo_distill.launch.rank import open_store
 from nemo_distill.portable.documents import Documents
 from nemo_distill.portable.engine import has_transformer_engine

@@ -26,7 +26,7 @@ from typing import Any
 
 from nemo_distill import Recipe, RunFailed, distill
 from nemo_distill.data.tokenizer import Tokenizer
-from nemo_distill.hf.config import read_architecture
+from nemo_distill.hf.reading import read_architecture
 from nemo_distill.hub import local_folder
 from nemo_distill.launch.hardware import gpus
 from nemo_distill.launch.launcher import Launcher

@@ -4,8 +4,8 @@ import json
 
 import torch
 
-from nemo_distill.hf.config import read_architecture
 from nemo_distill.hf.files import read_hf, write_hf
+from nemo_distill.hf.reading import read_architecture
 from nemo_distill.hf.tensors import require_whole
 from tests import tiny
 

@@ -3,8 +3,8 @@
 import pytest
 
 from nemo_distill.errors import BadInput
-from nemo_distill.hf import keys as hf_keys
-from nemo_distill.hf.config import read_architecture
+from nemo_distill.families import HF_FAMILIES, keys
+from nemo_distill.hf.reading import read_architecture
 from nemo_distill.launch.entrypoints import Entrypoint
 from nemo_distill.launch.launcher import Launcher
 from nemo_distill.plan.weights import ask_nemo
@@ -20,13 +20,13 @@ LINEAR = {"rope_type": "linear", "factor": 3.0}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 
 
-@pytest.mark.parametrize("family", hf_keys.CLASS_NAMES)
+@pytest.mark.parametrize("family", HF_FAMILIES)
 def test_the_tables_know_every_key_of_both_versions(five, family):
-    known = hf_keys.HONOURED[family] | hf_keys.HARMLESS | hf_keys.REFUSED.keys() | {"is_causal"}
+    known = HF_FAMILIES[family].keys | keys.HARMLESS | keys.REFUSED.keys() | {"is_causal"}
     assert {*questions.keys(family), *five.keys(family)} - known == set()
 
 
-@pytest.mark.parametrize("family", hf_keys.CLASS_NAMES)
+@pytest.mark.parametrize("family", HF_FAMILIES)
 def test_a_key_that_is_left_out_means_the_same_in_both_versions(five, tmp_path, family):
     (tmp_path / "config.json").write_text(f'{{"model_type": "{family}"}}')
     five.defaults(family, tmp_path / "five")
@@ -83,7 +83,7 @@ REFUSED = {
     "quantised": {"quantization_config": {"quant_method": "fp8"}},
     "partial_rotary_factor 0.5": {"partial_rotary_factor": 0.5},
     "rope_parameters of type 'yarn'": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}},
-    "one rotation in rope_scaling": {"rope_parameters": {"rope_type": "default"}, "rope_scaling": LINEAR},
+    "one RoPE in rope_scaling": {"rope_parameters": {"rope_type": "default"}, "rope_scaling": LINEAR},
     "head of a MistralForTokenClassification": {"architectures": ["MistralForTokenClassification"]},
     "auto_map": {"architectures": ["BiForCausalLM"], "auto_map": {"AutoModelForCausalLM": "code.BiForCausalLM"}},
     "num_hidden_layers: Input should be greater than 0": {"num_hidden_layers": 0},

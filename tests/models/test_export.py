@@ -11,7 +11,8 @@ import torch
 import transformers
 
 from nemo_distill.hf.adapter import write_adapter
-from nemo_distill.hf.config import export_warnings, hf_config, read_architecture
+from nemo_distill.hf.config import export_warnings, hf_config
+from nemo_distill.hf.reading import read_architecture
 from nemo_distill.recipe.models import Lora
 from nemo_distill.specs.labels import head_order
 from tests import reference, tiny
@@ -179,7 +180,7 @@ def test_files_follow_the_umask(pair, tmp_path, umask):
     before = os.umask(umask)
     try:
         exported(pair.student, tmp_path / "hf")
-        write_adapter(tmp_path, {"weight": torch.ones(1)}, {})
+        write_adapter(tmp_path, {}, read_architecture(pair.student, ""), Lora(), "org/model")
     finally:
         os.umask(before)
     assert {stat.S_IMODE(file.stat().st_mode) for file in tmp_path.rglob("*.*")} == {0o666 & ~umask}

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from nemo_distill.hf.tensors import mappings
+from nemo_distill.families import FAMILIES
 from tests import reference
 from tests.losses.reference import divergence
 from tests.pairs.inputs import BETA1, CACHED_ENTRIES, LORA, loss_of, rows_of
@@ -55,14 +55,14 @@ def token_losses(case, inputs, student, projections):
 def for_adapters(trial, gradients):
     """By the chain rule, from those of the merged weights, under the names and in the shapes of a checkpoint."""
     arch, weights, found = trial.folder.record().student, trial.stored(step=1), {}
-    for mapping in mappings(arch, arch.family):
-        module = mapping.ours.removesuffix(".weight")
+    for rule in FAMILIES[arch.family].weights(arch):
+        module = rule.ours.removesuffix(".weight")
         names = [f"{module}.adapter.linear_{side}.weight" for side in ("in", "out")]
         try:
             first, second = (unstacked(weights, name).double() for name in names)
         except KeyError:
             continue
-        merged = mapping.joined([gradients[name] for name in mapping.theirs], arch) * LORA["alpha"] / LORA["rank"]
+        merged = rule.joined([gradients[name] for name in rule.theirs]) * LORA["alpha"] / LORA["rank"]
         found |= dict(zip(names, (second.T @ merged, merged @ first.T), strict=True))
     return found
 

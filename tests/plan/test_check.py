@@ -10,7 +10,7 @@ from tests import tiny
 from tests.trial import Trial
 
 REFUSALS = {
-    "parallel.tensor=3": "parallel.tensor=3 does not divide the student's 2 query groups; use one of 1, 2",
+    "parallel.tensor=3": "parallel.tensor=3 does not divide the student's 2 KV heads; use one of 1, 2",
     "parallel.pipeline=5": "cannot fill 5 pipeline stages. The nearest layouts that work:\n  parallel.pipeline=4",
     "parallel={tensor: 2, devices: 3}": "needs a multiple of 2 ranks, and there are 3",
     "parallel.devices=3": "is not a multiple of train.micro_batch_size=1 × 3 data-parallel ranks; use 9",
@@ -20,9 +20,9 @@ REFUSALS = {
     "student.config.hiden_dropout=0.1": "did you mean 'hidden_dropout'?",
     "student.config.tensor_model_parallel_size=2": "is set by parallel",
     "student.nemo_recipe=llama32_1": "did you mean 'llama32_1b'?",
-    "student={nemo_recipe: gemma2_2b}": "Gemma2Model would not come out exact",
+    "student={nemo_recipe: gemma2_2b}": "Gemma2Model is not supported",
     "student.prune.num_layers=9": "student.prune.num_layers=9 is more than the 4",
-    "student.prune.num_attention_heads=3": "cannot be kept in 2 query groups",
+    "student.prune.num_attention_heads=3": "cannot be kept with 2 KV heads",
     "student.weights=/nowhere": "student.weights: /nowhere is not a folder",
     "data.train=/nowhere.jsonl": "/nowhere.jsonl does not exist",
     "teacher=null": "loss.logits needs a teacher",
@@ -52,7 +52,7 @@ def test_refusal(pair, tmp_path, capsys, override):
             lambda folder: tiny.save_model(folder, vocab_size=200),
             "has 200 rows in its embedding, and the tokenizer 259 tokens",
         ),
-        (lambda folder: tiny.save_model(folder, "gemma"), "the family 'gemma' would not come out exact"),
+        (lambda folder: tiny.save_model(folder, "gemma"), "model_type 'gemma' is not supported"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"), "model.safetensors is damaged"),
     ],
 )

@@ -1,0 +1,12 @@
+"""Model families: how each one's config and tensors become an Architecture and Megatron's, and back. Needs no NeMo."""
+
+from nemo_distill.families import llama, mistral, nemotron, qwen
+from nemo_distill.families.base import Family
+
+# A student that its own family cannot describe is exported as the first that can, so add new ones at the end.
+_CLASSES = (
+    *(Family, llama.Llama, mistral.Mistral, qwen.Qwen2, qwen.Qwen3, mistral.Mixtral, qwen.Qwen3Moe, nemotron.Nemotron),
+    mistral.Ministral,
+)
+FAMILIES = {family.model_type: family() for family in _CLASSES}
+HF_FAMILIES = {name: family for name, family in FAMILIES.items() if family.hf_class}
