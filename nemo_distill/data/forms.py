@@ -12,7 +12,7 @@ from nemo_distill.data.conversation import Conversation, Rendered, rendered
 from nemo_distill.data.endings import Endings
 from nemo_distill.data.given_ids import Labelled, given_ids
 from nemo_distill.data.notes import Notice, quoted
-from nemo_distill.data.records import Reading, Record, encodable, from_json
+from nemo_distill.data.records import Reading, encodable, from_json
 from nemo_distill.data.rows import NO_TARGET, Array, Kind, Row
 from nemo_distill.data.special_text import SpecialText
 from nemo_distill.data.survival import leaves
@@ -89,13 +89,13 @@ class RowMaker:
             return self._special.encode(self._special.swapped(text))[0]
         return list(self.tokenizer.pretrained(text, add_special_tokens=False).input_ids)
 
-    def rows(self, records: Iterable[tuple[int, Record]], origin: str) -> Iterator[tuple[int, Row]]:
+    def rows(self, readings: Iterable[tuple[int, Reading]], origin: str) -> Iterator[tuple[int, Row]]:
         """(line, row) for each record, or for each row that was packed into it. Texts are tokenised on all cores."""
         batch: _Batch = []
         size = 0
-        for line, record in records:
+        for line, reading in readings:
             try:
-                views = self._views(reading := Reading(record))
+                views = self._views(reading)
             except ValueError as error:
                 raise BadInput(f"{origin}:{line}: {error}") from None
             batch.append((line, reading, views))
@@ -107,7 +107,7 @@ class RowMaker:
 
     def _views(self, reading: Reading) -> list[_View]:
         """The student's view of a record, then the teacher's if it has a context. None for rows of ids."""
-        if (form := form_of(reading.record)) == "input_ids":
+        if (form := form_of(reading)) == "input_ids":
             return []
         said = wording_of(reading, form, self.tokenizer.has_template)
         contexts = ["", context] if (context := reading.text("context")) else [""]

@@ -93,7 +93,7 @@ def given_ids(reading: Reading, vocab_size: int, is_classified: bool) -> list[La
             raise ValueError(f"`labels` has {len(labels)} ids and `input_ids` {count}; they must line up")
         if _seem_shifted(tokens, labels):
             reading.notes.add((Notice.SHIFTED, ""))
-    if reading.record.keys() <= {"input_ids", "labels", "columns"}:
+    if reading.record.keys() <= {"input_ids", "labels"}:
         return [Labelled(tokens, labels, has_prompt=has_labels)]
     for name, says_nothing in (("length", count), ("token_type_ids", [0] * count)):
         if name in reading.record and from_json(reading.peek(name)) == says_nothing:

@@ -76,63 +76,21 @@ def encodable(text: str) -> str:
 
 
 @dataclasses.dataclass
-class Columns:
-    """What a record does not say of its row. It stands in the record as `columns`."""
-
-    written: list[Any]
-    others: dict[str, Any]
-    """Those that hold no row field."""
-    mapped: dict[str, str]
-    ignored: Collection[str]
-    notes: frozenset[Note]
-
-
-def _unmapped(fields: dict[str, str]) -> frozenset[str]:
-    """The row fields that are read from the columns of their own names."""
-    chosen = {field for field, column in fields.items() if column}
-    decided = [ways for ways in _ALTERNATIVES if any(way & chosen for way in ways)]
-    rivals = {name for ways in decided for way in ways if not way & chosen for name in way}
-    return _READ - rivals - set(fields) - set(map(column_name, fields.values()))
-
-
-def named(
-    records: Iterable[tuple[int, Any]], origin: str, fields: dict[str, str], ignore: Iterable[str] = ()
-) -> Iterator[tuple[int, Record]]:
-    """Records under the names of the row fields."""
-    mapped = {field: column_name(column) for field, column in fields.items() if column}
-    ignored = set(map(column_name, ignore))
-    unmapped = _unmapped(fields) - ignored
-    accounted = unmapped | ignored | set(mapped.values()) | (fields.keys() - mapped.keys())
-    for line, given in records:
-        if isinstance(given, str):
-            given = {"text": given}
-        if not isinstance(given, dict):
-            raise BadInput(f'{origin}:{line}: a row must be an object such as {{"text": "..."}}')
-        columns = {column_name(name): value for name, value in given.items()}
-        if len(columns) < len(given):
-            for name, count in collections.Counter(map(column_name, given)).items():
-                if count > 1 and (name in unmapped or name in mapped.values()):
-                    raise BadInput(f"{origin}:{line}: the column {name!r} appears twice; rename one")
-        record = {name: value for name, value in columns.items() if name in unmapped}
-        for field, column in mapped.items():
-            if column not in columns:
-                raise BadInput(f"{origin}:{line}: `fields` names the column {column!r}; this row has {listing(given)}")
-            record[field] = columns[column]
-        others = {name: value for name, value in columns.items() if name not in accounted}
-        record |= {name: others.pop(name) for name in list(others) if TARGET_MASK.fullmatch(name)}
-        yield line, record | {"columns": Columns(list(given), others, mapped, ignored, notes_of(given))}
-
-
 class Reading:
     """A record that is being turned into a row. A column counts as unused unless it was taken."""
 
-    def __init__(self, record: Record) -> None:
-        self.record = record
-        self.columns: Columns = record["columns"]
-        self.notes: set[Note] = set(self.columns.notes)
-        self.used = {"columns"}
-        self.contents: set[str] = set()
-        """Those of its turns."""
+    record: Record
+    """The values by row field."""
+    written: list[Any]
+    """The names of all columns, as the file spells them."""
+    others: dict[str, Any]
+    """The columns that hold no row field."""
+    mapped: dict[str, str]
+    ignored: Collection[str]
+    notes: set[Note]
+    used: set[str] = dataclasses.field(default_factory=set)
+    contents: set[str] = dataclasses.field(default_factory=set)
+    """The texts of its turns."""
 
     def peek(self, name: str) -> Any:
         return self.record.get(name)
@@ -154,18 +112,18 @@ class Reading:
 
     def column(self, field: str) -> str:
         """The name of a field's column, for a message."""
-        return quoted(self.columns.mapped.get(field, field))
+        return quoted(self.mapped.get(field, field))
 
     def note_key(self, key: str, of: str = "") -> None:
-        if column_name(key) not in self.columns.ignored:
+        if column_name(key) not in self.ignored:
             self.notes.add((Notice.KEYS, quoted(key) + of))
 
     def note_unused(self, texts: list[str]) -> None:
         """A row field that only repeats some of the row's `texts`, or a field that was taken, has lost nothing."""
-        if not self.columns.others and self.used.issuperset(self.record):
+        if not self.others and self.used.issuperset(self.record):
             return
         unused = {name: value for name, value in self.record.items() if name not in self.used}
-        for name, value in (*unused.items(), *self.columns.others.items()):
+        for name, value in (*unused.items(), *self.others.items()):
             if not is_empty(value) and not (name in _READ and self._repeats(value, texts)):
                 self.notes.add((Notice.COLUMNS, self.column(name) if name in unused else quoted(name or "(unnamed)")))
 
@@ -174,3 +132,39 @@ class Reading:
             part = value.strip()
             return part in self.contents or (len(part) > _BY_CHANCE and any(part in text for text in texts))
         return isinstance(value, list) and any(value == self.record.get(name) for name in self.used)
+
+
+def _unmapped(fields: dict[str, str]) -> frozenset[str]:
+    """The row fields that are read from the columns of their own names."""
+    chosen = {field for field, column in fields.items() if column}
+    decided = [ways for ways in _ALTERNATIVES if any(way & chosen for way in ways)]
+    rivals = {name for ways in decided for way in ways if not way & chosen for name in way}
+    return _READ - rivals - set(fields) - set(map(column_name, fields.values()))
+
+
+def named(
+    records: Iterable[tuple[int, Any]], origin: str, fields: dict[str, str], ignore: Iterable[str] = ()
+) -> Iterator[tuple[int, Reading]]:
+    """(line, reading) for each (line, row) of a file. `fields` and `ignore` are the source's."""
+    mapped = {field: column_name(column) for field, column in fields.items() if column}
+    ignored = set(map(column_name, ignore))
+    unmapped = _unmapped(fields) - ignored
+    accounted = unmapped | ignored | set(mapped.values()) | (fields.keys() - mapped.keys())
+    for line, given in records:
+        if isinstance(given, str):
+            given = {"text": given}
+        if not isinstance(given, dict):
+            raise BadInput(f'{origin}:{line}: a row must be an object such as {{"text": "..."}}')
+        columns = {column_name(name): value for name, value in given.items()}
+        if len(columns) < len(given):
+            for name, count in collections.Counter(map(column_name, given)).items():
+                if count > 1 and (name in unmapped or name in mapped.values()):
+                    raise BadInput(f"{origin}:{line}: the column {name!r} appears twice; rename one")
+        record = {name: value for name, value in columns.items() if name in unmapped}
+        for field, column in mapped.items():
+            if column not in columns:
+                raise BadInput(f"{origin}:{line}: `fields` names the column {column!r}; this row has {listing(given)}")
+            record[field] = columns[column]
+        others = {name: value for name, value in columns.items() if name not in accounted}
+        record |= {name: others.pop(name) for name in list(others) if TARGET_MASK.fullmatch(name)}
+        yield line, Reading(record, list(given), others, mapped, ignored, set(notes_of(given)))

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from nemo_distill.data import folders, tables, text_files
-from nemo_distill.data.records import named as named
 from nemo_distill.data.text_files import Records
 from nemo_distill.errors import BadInput, listing
 from nemo_distill.hub import HUB, split_revision

@@ -179,7 +179,7 @@ def _add_details(turn: Turn, key: str, given: Any, reading: Reading) -> None:
 def _turns(given: Message, reading: Reading) -> list[Turn]:
     """One turn, or several if it holds tool results."""
     reading.notes |= notes_of(given)
-    ignored = reading.columns.ignored
+    ignored = reading.ignored
     keys = {key: value for key, value in given.items() if value is not None}
     keys = {key: value for key, value in keys.items() if column_name(key) not in ignored} if ignored else keys
     role = role_name(keys.pop("from", keys.get("role")))

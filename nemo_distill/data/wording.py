@@ -9,7 +9,7 @@ from typing import Any
 from nemo_distill.data.chat import Arguments, shared_start
 from nemo_distill.data.conversation import Conversation
 from nemo_distill.data.notes import Notice, quoted
-from nemo_distill.data.records import Reading, Record, encodable, from_json, is_empty, list_from_json
+from nemo_distill.data.records import Reading, encodable, from_json, is_empty, list_from_json
 from nemo_distill.data.turns import Turn, as_turns, plain_turn, role_name, with_context
 from nemo_distill.errors import BadInput, listing
 from nemo_distill.recipe.data import RESERVED_ARGUMENTS
@@ -36,22 +36,22 @@ class Segments:
     parts: list[tuple[str, bool]]
 
 
-def form_of(record: Record) -> str:
+def form_of(reading: Reading) -> str:
     """Which form a record has. Of several, the most exact one counts: datasets often carry a `text` rendering too."""
-    for is_present in (lambda name: record.get(name) not in (None, "", []), record.__contains__):
+    for is_present in (lambda name: reading.peek(name) not in (None, "", []), reading.record.__contains__):
         if form := next(filter(is_present, _FORMS), None):
             return form
     raise ValueError(
         f"a row needs text, messages, conversations, prompt and completion, input and output, or input_ids; this one "
-        f"has {listing(record['columns'].written)}. Name your columns in the source's `fields`"
+        f"has {listing(reading.written)}. Name your columns in the source's `fields`"
     )
 
 
-def require_forms(records: Iterable[tuple[int, Record]], origin: str) -> None:
+def require_forms(readings: Iterable[tuple[int, Reading]], origin: str) -> None:
     """Read all records, and refuse the first that has none of the forms."""
-    for line, record in records:
+    for line, reading in readings:
         try:
-            form_of(record)
+            form_of(reading)
         except ValueError as error:
             raise BadInput(f"{origin}:{line}: {error}") from None
 
@@ -137,11 +137,11 @@ def _answer(reading: Reading) -> str | list[Any]:
 def _without_prompt(reading: Reading, answer: str) -> Plain:
     """Preference texts may each hold the prompt, which is then what they share."""
     if not isinstance(rejected := reading.peek("rejected"), str) or answer != reading.peek("chosen"):
-        raise ValueError(f"an answer needs its prompt; this row has {listing(reading.columns.written)}. Set `fields`")
+        raise ValueError(f"an answer needs its prompt; this row has {listing(reading.written)}. Set `fields`")
     shared = answer[: shared_start(answer, rejected)]
     cut = max(shared.rfind(" "), shared.rfind("\n"), 0)
     if not cut:
-        raise ValueError(f"`chosen` needs its prompt; this row has {listing(reading.columns.written)}. Set `fields`")
+        raise ValueError(f"`chosen` needs its prompt; this row has {listing(reading.written)}. Set `fields`")
     return Plain(answer[:cut], answer[cut:])
 
 
@@ -190,7 +190,7 @@ def _prompt_and_answer(reading: Reading, prompt: str | list[Any] | None, answer:
             reading.used -= set(_PROMPTS)
         return _after_shared(reading, answered, "rejected")
     if prompt is None:
-        raise ValueError(f"an answer needs its prompt; this row has {listing(reading.columns.written)}. Set `fields`")
+        raise ValueError(f"an answer needs its prompt; this row has {listing(reading.written)}. Set `fields`")
     if not isinstance(prompt, str):
         return _as_prompt(as_turns(prompt, reading)) + answered
     return [*_history(reading), plain_turn("user", prompt), *answered]

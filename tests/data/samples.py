@@ -9,8 +9,9 @@ import tokenizers
 
 from nemo_distill.data.corpus import prepare_corpus
 from nemo_distill.data.forms import RowMaker
+from nemo_distill.data.records import named
 from nemo_distill.data.rows import NO_TARGET
-from nemo_distill.data.sources import named, parts_of
+from nemo_distill.data.sources import parts_of
 from nemo_distill.data.tokenizer import Tokenizer
 from nemo_distill.recipe.data import Data, Source
 
@@ -48,10 +49,10 @@ def answer(prompt: int, targets: int, **more):
 
 
 def read(path, **settings):
-    """A source's records, without their list of columns."""
+    """A source's records."""
     source = Source(path=str(path), **settings)
     found = (row for part in parts_of(source, "train") for _, row in named(part.read(), part.name, source.fields))
-    return [{key: value for key, value in row.items() if key != "columns"} for row in found]
+    return [reading.record for reading in found]
 
 
 def row_of(tokenizer: Tokenizer, record, **task):
