@@ -68,7 +68,9 @@ Note = tuple[Notice, str]
 class Noted(dict[str, Any]):
     """A mapping from a file, with what its reader noticed."""
 
-    notes: frozenset[Note] = frozenset()
+    def __init__(self, pairs: Iterable[tuple[str, Any]], notes: Iterable[Note]) -> None:
+        super().__init__(pairs)
+        self.notes = frozenset(notes)
 
 
 def notes_of(given: Any) -> frozenset[Note]:
@@ -89,20 +91,19 @@ class Finding:
         return f"{source}: {self.rows:,} of {total} {rest}."
 
 
-class Tally:
+class NoteCounts:
     """Counts notes as a store keeps them: by kind, with the first row's part and line."""
 
     def __init__(self) -> None:
         self.kinds: dict[str, dict[str, Any]] = {}
 
-    def add(self, notes: Iterable[Note], part: int, line: int) -> None:
-        counted = set()
+    def add(self, notes: set[Note], part: int, line: int) -> None:
         for notice, name in sorted(notes, key=lambda note: (note[0].name, note[1])):
             kind = self.kinds.setdefault(notice.name, {"rows": 0, "part": part, "line": line, "names": []})
-            kind["rows"] += notice not in counted
-            counted.add(notice)
             if name and name not in kind["names"] and len(kind["names"]) < _MOST_NAMES:
                 kind["names"].append(name)
+        for notice in {notice for notice, _ in notes}:
+            self.kinds[notice.name]["rows"] += 1
 
 
 def findings(kinds: dict[str, dict[str, Any]], part_names: list[str]) -> dict[Notice, Finding]:

@@ -45,7 +45,7 @@ def column_name(written: str) -> str:
 
 
 def from_json(value: Any) -> Any:
-    """Lists and mappings often stand in a dataset as JSON text."""
+    """The value that JSON text spells, as datasets often hold lists and mappings so. Anything else is returned."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value) if value.strip() else None
@@ -53,7 +53,7 @@ def from_json(value: Any) -> Any:
 
 
 def list_from_json(value: Any) -> Any:
-    """So do the items of a list, where they differ in shape."""
+    """As `from_json`, and for each item of a list too: items that differ in shape are often stored as JSON text."""
     value = from_json(value)
     return [from_json(item) for item in value] if isinstance(value, list) else value
 

@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from nemo_distill.data.forms import RowMaker
-from nemo_distill.data.notes import Finding, Notice, Tally, findings
+from nemo_distill.data.notes import Finding, NoteCounts, Notice, findings
 from nemo_distill.data.records import named
 from nemo_distill.data.rows import COLUMNS, Array, Row
 from nemo_distill.data.sources import Part, megatron_prefixes, parts_of
@@ -106,7 +106,7 @@ class _Writer:
         self.counts: collections.Counter[str] = collections.Counter()
         self.channels: dict[str, int] = {}
         self.content = xxhash.xxh3_128()
-        self.notes = Tally()
+        self.notes = NoteCounts()
         self.end_tokens: collections.Counter[int] = collections.Counter()
 
     def add(self, row: Row, part: int, line: int) -> None:

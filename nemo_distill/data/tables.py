@@ -9,25 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from nemo_distill.data.notes import Noted, Notice
-from nemo_distill.data.records import column_name
+from nemo_distill.data.records import column_name, from_json
 from nemo_distill.data.text_files import MAX_ROW_CHARACTERS, Records, read_lines
 from nemo_distill.errors import BadInput, listing, suggestion
 
 _HEADER_WITHIN = 20  # lines
-_DELIMITERS = ",;\t|"
 _CONTENT = {"text", "messages", "conversations", "prompt", "instruction", "input", "input_ids"}
 _CONTENT |= {"query", "chosen", "conversation", "segments"}
 _STRUCTURED = {"messages", "conversations", "tools", "input_ids", "labels", "label", "loss_scale"}
 _STRUCTURED |= {"logprobs_indices", "logprobs_vals"}
 
 
-def _find_header(path: Path, wanted: Collection[str], preferred: str) -> tuple[int, str, bool]:
+def _find_header(path: Path, wanted: Collection[str], delimiters: str) -> tuple[int, str, bool]:
     """The header's line, the delimiter, and whether a space follows that. A title may stand above the header."""
     for line, text in itertools.islice(read_lines(path), _HEADER_WITHIN):
-        splits = {
-            mark: [column_name(cell) for cell in next(csv.reader([text], delimiter=mark), [])] for mark in preferred
-        }
-        if fitting := [mark for mark, cells in splits.items() if any(cell in wanted for cell in cells)]:
+        splits = {mark: next(csv.reader([text], delimiter=mark), []) for mark in delimiters}
+        if fitting := [mark for mark, cells in splits.items() if any(column_name(cell) in wanted for cell in cells)]:
             mark = max(fitting, key=lambda mark: len(splits[mark]))
             return line, mark, 0 < text.count(mark) == text.count(f"{mark} ")
     raise BadInput(
@@ -37,7 +34,7 @@ def _find_header(path: Path, wanted: Collection[str], preferred: str) -> tuple[i
 
 
 def _follows_a_row(path: Path, line: int, delimiter: str, width: int) -> bool:
-    """Then what looks like the header may be a row, one of whose cells is the name of a column."""
+    """Whether the line above the header has `width` cells too. The header may then be a row that names a column."""
     above = [text for number, text in itertools.islice(read_lines(path), line) if number == line - 1]
     return width > 1 and sum(bool(cell.strip()) for cell in next(csv.reader(above, delimiter=delimiter), [])) == width
 
@@ -82,7 +79,7 @@ class _Cells:
 def read_delimited(path: Path, fields: dict[str, str], tabs: bool, quotes: bool | None = None) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     columns = {field: column_name(column) for field, column in fields.items() if column}
-    start, delimiter, spaced = _find_header(path, _CONTENT | set(columns.values()), "\t" * tabs + _DELIMITERS)
+    start, delimiter, spaced = _find_header(path, _CONTENT | set(columns.values()), "\t,;|" if tabs else ",;\t|")
     structured = {columns.get(field, field) for field in _STRUCTURED}
     quotes = True if quotes is None and not (tabs and delimiter == "\t") else quotes
     reader = _Cells(((line, text) for line, text in read_lines(path) if line >= start), delimiter, spaced, quotes)
@@ -98,20 +95,12 @@ def read_delimited(path: Path, fields: dict[str, str], tabs: bool, quotes: bool 
                 if len(cells) < named or any(cell.strip() for cell in cells[len(header) :]):
                     raise csv.Error(f"{len(cells)} cells under a header of {len(header)}")
                 pairs = ((name, cell) for name, cell in zip(header, cells, strict=False) if name or cell.strip())
-                record = Noted((name, _parsed(cell) if name in structured else cell) for name, cell in pairs)
-                record.notes = frozenset(notes | {(Notice.BARE_QUOTES, "")} if is_bare else notes)
-                yield reader.line, record
+                # Lists and numbers stand in a cell as JSON. What is not JSON stays text, for the row's checks to name.
+                values = ((name, from_json(cell) if name in structured else cell) for name, cell in pairs)
+                yield reader.line, Noted(values, notes | {(Notice.BARE_QUOTES, "")} if is_bare else notes)
     except csv.Error as error:
         remedy = f'put a cell that holds {delimiter!r} or a quote in quotes, with its own quotes doubled ("")'
         raise BadInput(f"{path}:{reader.line}: {error}; {remedy}") from None
-
-
-def _parsed(cell: str) -> Any:
-    """Lists and numbers stand in a cell as JSON. What is not JSON stays text, for the row's checks to name."""
-    try:
-        return json.loads(cell) if cell.strip() else None
-    except (ValueError, RecursionError):
-        return cell
 
 
 def _restorer(kind: Any) -> Callable[[Any], Any] | None:
@@ -122,27 +111,20 @@ def _restorer(kind: Any) -> Callable[[Any], Any] | None:
     import pyarrow
 
     if getattr(kind, "extension_name", "") == "arrow.json":
-        return lambda value: None if value is None else _parsed(value)
+        return from_json
     if pyarrow.types.is_struct(kind):
-        inner = {field.name: _restorer(field.type) or _same for field in kind}
+        inner = {field.name: _restorer(field.type) or (lambda item: item) for field in kind}
         return lambda value: value and {key: inner[key](item) for key, item in value.items() if item is not None}
     if hasattr(kind, "value_field") and (each := _restorer(kind.value_type)):
         return lambda value: value and [each(item) for item in value]
     return None
 
 
-def _same(value: Any) -> Any:
-    return value
-
-
-def _records(batch: Any) -> Iterator[dict[str, Any]]:
-    restorers = {field.name: restore for field in batch.schema if (restore := _restorer(field.type))}
-    for record in batch.to_pylist():
-        yield record | {name: restore(record[name]) for name, restore in restorers.items()}
-
-
-def _numbered(batches: Iterable[Any]) -> Records:
-    return enumerate(itertools.chain.from_iterable(map(_records, batches)), start=1)
+def _records(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    for batch in batches:
+        restorers = {field.name: restore for field in batch.schema if (restore := _restorer(field.type))}
+        for record in batch.to_pylist():
+            yield record | {name: restore(record[name]) for name, restore in restorers.items()}
 
 
 def read_parquet(path: Path) -> Records:
@@ -150,7 +132,8 @@ def read_parquet(path: Path) -> Records:
     import pyarrow.parquet
 
     try:
-        yield from _numbered(pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20).iter_batches(batch_size=256))
+        file = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20)
+        yield from enumerate(_records(file.iter_batches(batch_size=256)), start=1)
     except (pyarrow.ArrowException, OSError) as error:
         raise BadInput(f"{path}: not a whole Parquet file ({error}); copy it again") from None
 
@@ -178,15 +161,15 @@ def saved_split(folder: Path, split: str) -> Path:
     return folder / split
 
 
-def _dataset_batches(dataset: Any) -> Iterator[Any]:
-    yield from dataset.with_format("arrow").iter(batch_size=256)
+def _read_dataset(dataset: Any) -> Records:
+    return enumerate(_records(dataset.with_format("arrow").iter(batch_size=256)), start=1)
 
 
 def read_saved_dataset(folder: Path) -> Records:
     import datasets
 
     try:
-        yield from _numbered(_dataset_batches(datasets.load_from_disk(str(folder))))
+        yield from _read_dataset(datasets.load_from_disk(str(folder)))
     except (OSError, ValueError) as error:
         raise BadInput(f"{folder}: not a whole saved dataset ({error}); save it again") from None
 
@@ -202,7 +185,7 @@ def read_hub_dataset(repository: str, revision: str | None, subset: str | None, 
 
     try:
         dataset = datasets.load_dataset(repository, subset, split=split, revision=revision, streaming=stream)
-        yield from _numbered(_dataset_batches(dataset))
+        yield from _read_dataset(dataset)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise BadInput(

@@ -130,9 +130,7 @@ def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping = dict(pairs)
     if len(mapping) == len(pairs):
         return mapping
-    noted = Noted(mapping)
-    noted.notes = frozenset((Notice.REPEATED, quoted(key)) for key, value in pairs if value != mapping[key])
-    return noted
+    return Noted(pairs, {(Notice.REPEATED, quoted(key)) for key, value in pairs if value != mapping[key]})
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_mapping)
