@@ -20,13 +20,13 @@ _LEAD = 12  # Characters before an answer that must match, where a template numb
 
 class AnswerFinder:
     def __init__(self, template: ChatTemplate, messages: list[Message], arguments: Arguments) -> None:
-        self.template, self.messages, self._arguments = template, messages, arguments
+        self.template, self.messages, self.arguments = template, messages, arguments
         self._answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         self._questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
         self._first_call = [index for index in self._answers if "tool_calls" in messages[index]][:1]
 
     def render(self, messages: list[Message], prompt: bool = False) -> str:
-        return self.template.render(messages, self._arguments, prompt)
+        return self.template.render(messages, self.arguments, prompt)
 
     def spans(self, text: str, wanted: list[int]) -> list[Span]:
         """The places of some answers, given by their turns' numbers, in the text of the whole conversation."""
@@ -46,7 +46,7 @@ class AnswerFinder:
         return spans
 
     def excerpt(self, previous: int | None, wanted: list[int], length: int) -> tuple[str, list[Span]]:
-        """A short text in which answers read as in the first `length` turns; the `previous` one's place, and theirs.
+        """A short rendering of the first `length` turns, and the places in it of the `previous` and `wanted` answers.
 
         It keeps what templates look at: the opening, the first call, the neighbours, the last question and answer.
         """
@@ -59,7 +59,8 @@ class AnswerFinder:
         messages = [self.messages[index] for index in numbers]
         text = self.render(messages)
         places = [bisect.bisect_left(numbers, index) for index in ([] if previous is None else [previous]) + wanted]
-        return text, [(0, 0)] * (previous is None) + self._spans(text, messages, places)
+        spans = self._spans(text, messages, places)
+        return text, [(0, 0), *spans] if previous is None else spans
 
     def _exchange(self, index: int) -> range:
         """The answer at or before a turn, and the turns up to the next answer."""
@@ -99,7 +100,7 @@ class AnswerFinder:
         return max(start, floor), max(start, end, floor)
 
     def _around_call(self, text: str, messages: list[Message], index: int) -> Span | None:
-        """A turn with calls is laid, by its first call's name, over what it is as the conversation's last."""
+        """The place of a turn with calls: found by its first call's name, and as long as it is when it comes last."""
         if not (index and (calls := messages[index].get("tool_calls"))):
             return None
         first = calls[0] | {"function": calls[0]["function"] | {"name": f"{MARK}{calls[0]['function']['name']}"}}

@@ -36,14 +36,23 @@ def _calling(arguments: Any, content: str | None) -> Message:
     return {"role": "assistant", "content": content, "tool_calls": [call]}
 
 
+def _in_style(function: Message, style: str) -> Message:
+    given = function["arguments"]
+    if style == "mapping":
+        given = from_json(given) or {}
+    elif style == "text" and not isinstance(given, str):
+        given = json.dumps(given, ensure_ascii=False, default=str)
+    return function | {"arguments": given}
+
+
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, data: Data | None = None) -> None:
         if not tokenizer.has_template:
             raise ValueError("a conversation needs a chat template, and the tokenizer has none; set data.chat_template")
         self.tokenizer = tokenizer
-        self.arguments: Arguments = data.chat_template_kwargs if data else {}
-        day = data.template_date if data else Data.model_fields["template_date"].default
-        self._today = datetime.datetime.fromisoformat(day).strftime
+        data = data or Data.model_construct()
+        self.arguments: Arguments = data.chat_template_kwargs
+        self._today = datetime.datetime.fromisoformat(data.template_date).strftime
         added = any_of(tokenizer.special_texts)
         self._added, self._marker = re.compile(added), re.compile(rf"\s*(?:{added})")
         self._final = re.compile(rf"(?:{added})\Z")
@@ -69,11 +78,8 @@ class ChatTemplate:
                 f"the chat template fails on this row ({error}); mend it, or set data.chat_template"
             ) from None
 
-    def prompt(self, question: str) -> str:
-        return self.render([{"role": "user", "content": question}], prompt=True)
-
     def _tried(self, *messages: Message) -> str:
-        """What follows a question, or nothing if the template refuses it."""
+        """The text that `messages` add after a question. Empty if the template refuses them."""
         try:
             text = self.render([_QUESTION, *messages])
         except ValueError:
@@ -84,9 +90,8 @@ class ChatTemplate:
     def variables(self) -> set[str]:
         """The words of the template that are no attributes or keys, among them the arguments that it reads."""
         source = self.tokenizer.pretrained.chat_template
-        return set(
-            re.findall(r"""(?<![\w.'"])\w+""", " ".join(source.values()) if isinstance(source, dict) else source)
-        )
+        text = " ".join(source.values()) if isinstance(source, dict) else source
+        return set(re.findall(r"""(?<![\w.'"])\w+""", text))
 
     @functools.cached_property
     def _call_style(self) -> tuple[str, str | None]:
@@ -124,17 +129,7 @@ class ChatTemplate:
         if "tool_calls" not in message:
             return message
         style, no_content = self._call_style
-
-        def written(function: Message) -> Message:
-            given = function["arguments"]
-            if style == "mapping":
-                return function | {"arguments": from_json(given) or {}}
-            as_given = style == "as given" or isinstance(given, str)
-            return (
-                function if as_given else function | {"arguments": json.dumps(given, ensure_ascii=False, default=str)}
-            )
-
-        calls = [call | {"function": written(call["function"])} for call in turn.calls]
+        calls = [call | {"function": _in_style(call["function"], style)} for call in turn.calls]
         return message | {"tool_calls": calls, "content": turn.content or no_content}
 
     def closing(self, after: str, by_next_role: bool = True) -> int:
@@ -180,7 +175,7 @@ class ChatTemplate:
         endings = [self._end_of_turn + self.closer(_ANSWER), earlier[: self.closing(earlier)]]
         if "probe" in (called := self._tried(self._call)):
             trailer = self._after_last[len(self._end_of_turn) :]  # what follows any conversation
-            endings.append(self.closer(self._call) or called.removesuffix(trailer).rstrip() * self.writes_end_token)
+            endings.append(called.removesuffix(trailer).rstrip() if self.writes_end_token else self.closer(self._call))
         tokens = dict.fromkeys(map(self.final_token, endings))
         return [token for token in tokens if token and token not in self.inner_tokens]
 

@@ -33,8 +33,8 @@ def rendered(conversation: Conversation, template: ChatTemplate, keep_reasoning:
     except ValueError:  # Some templates take no reasoning beside both text and calls.
         messages = [template.message(turn, move_reasoning=False) for turn in turns]
         text = template.render(messages, arguments)
-    _note_unread(conversation, messages, template, text, reading)
     finder = AnswerFinder(template, messages, arguments)
+    _note_unread(turns, finder, text, reading)
     wanted = [index for index, turn in enumerate(turns) if turn.is_target]
     spans = dict(zip(wanted, finder.spans(text, wanted), strict=True))
     if keep_reasoning:
@@ -43,24 +43,20 @@ def rendered(conversation: Conversation, template: ChatTemplate, keep_reasoning:
         text += closer
         spans[last] = spans[last][0], len(text)
     _note_lost(conversation, text, spans, reading)
-    return Rendered(
-        text,
-        [(start, end, turns[index].weight) for index, (start, end) in spans.items()],
-        [detail for index, span in spans.items() for detail in _details(turns[index], text, span, reading)],
-    )
+    answers = [(start, end, turns[index].weight) for index, (start, end) in spans.items()]
+    details = [detail for index, span in spans.items() for detail in _details(turns[index], text, span, reading)]
+    return Rendered(text, answers, details)
 
 
 def _note_lost(conversation: Conversation, text: str, spans: dict[int, Span], reading: Reading) -> None:
     turns = conversation.turns
-    lost = {
-        kind for index, (at, end) in spans.items() for kind in survival.lost_from_answer(turns[index], text[at:end])
-    }
-    calls = ((call, span) for index, span in spans.items() for call in turns[index].calls)
-    if any(text.find(str(call["function"]["name"]), *span) < 0 for call, span in calls):
-        raise ValueError(
-            "the chat template drops this row's tool calls; set data.chat_template to one that writes them"
-        )
-    lost |= survival.lost_from_prompts(turns, text, spans, conversation.arguments.get("tools"))
+    lost = survival.lost_from_prompts(turns, text, spans, conversation.arguments.get("tools"))
+    for index, (start, end) in spans.items():
+        if any(str(call["function"]["name"]) not in text[start:end] for call in turns[index].calls):
+            raise ValueError(
+                "the chat template drops this row's tool calls; set data.chat_template to one that writes them"
+            )
+        lost |= survival.lost_from_answer(turns[index], text[start:end])
     if survival.RESULTS in lost and survival.has_results_in_answers(turns, text, spans):
         lost.remove(survival.RESULTS)
         reading.notes.add((Notice.RESULTS_TRAINED, ""))
@@ -68,11 +64,9 @@ def _note_lost(conversation: Conversation, text: str, spans: dict[int, Span], re
         reading.notes.add((Notice.REASONING, "") if kind == survival.REASONING else (Notice.DROPPED, kind))
 
 
-def _note_unread(
-    conversation: Conversation, messages: list[Message], template: ChatTemplate, text: str, reading: Reading
-) -> None:
+def _note_unread(turns: list[Turn], finder: AnswerFinder, text: str, reading: Reading) -> None:
     """A key of a turn, or a list that the template gets, is unused if the text is the same without it."""
-    turns, arguments = conversation.turns, conversation.arguments
+    template, messages, arguments = finder.template, finder.messages, finder.arguments
 
     def is_same(messages: list[Message], arguments: Arguments) -> bool:
         try:
@@ -104,7 +98,7 @@ def _note_unread(
 
 
 def _details(turn: Turn, text: str, span: Span, reading: Reading) -> list[Stretch]:
-    """A token that spans a part that is a target and one that is none is a target."""
+    """The parts of an answer with weights of their own. Targets come last, so a token that spans both is one."""
     if all(factor == 1 for _, _, factor in turn.stretches):
         return []
     content = turn.content.strip()

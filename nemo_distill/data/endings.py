@@ -1,5 +1,7 @@
 """The tokens with which answers and documents end, at which a model that learnt them should stop."""
 
+import functools
+
 from nemo_distill.data.chat import usable_template
 from nemo_distill.data.rows import NO_TARGET, Array
 from nemo_distill.data.tokenizer import Tokenizer
@@ -11,22 +13,21 @@ _MOST_SPACE = 2  # tokens of white space that other trainers' masks take in afte
 
 
 class Endings:
-    def __init__(self, tokenizer: Tokenizer, data: Data | None) -> None:
-        self._pretrained = pretrained = tokenizer.pretrained
+    def __init__(self, tokenizer: Tokenizer, data: Data) -> None:
+        pretrained = tokenizer.pretrained
         tokens, template = pretrained.added_tokens_decoder, usable_template(tokenizer, data)
         self.added = {number for number, token in tokens.items() if token.content.strip()}
         ends = template.end_tokens if template else []
         others = template.inner_tokens | template.opening_tokens if template else {THINK, THOUGHT}
         others |= {pretrained.bos_token}
         self._of_turns = sorted(number for number in self.added if tokens[number].content in ends)
-        self._ends = {
-            number for number in self.added if tokens[number].special and tokens[number].content not in others
-        }
+        special = {number for number in self.added if tokens[number].special}
+        self._ends = {number for number in special if tokens[number].content not in others}
         if "unk" in str(pretrained.unk_token).lower():  # Some tokenizers name their end of text as unknown too.
             self._ends.discard(pretrained.unk_token_id)
         self._known = {*self._of_turns, pretrained.eos_token_id} - {None}
         self._ends |= self._known
-        self._is_space: dict[int, bool] = {}
+        self._is_space = functools.cache(lambda token: pretrained.decode([token]).isspace())
 
     def of(self, labels: Array) -> list[int]:
         """The end token of each stretch of targets that has one, and those of turns within a stretch."""
@@ -38,15 +39,13 @@ class Endings:
         return ends + [token for token in self._of_turns if token not in ends and token in labels]
 
     def is_taught(self, token: int, share: float) -> bool:
-        """Of a token that ends this share of a source's rows. A block of ids may be cut after any special token."""
+        """Whether a token that ends this `share` of rows is an end: ids may be cut after any special token."""
         return token in self._known or share >= _LEAST_SHARE
 
     def _ending(self, tokens: list[int]) -> int | None:
         for token in reversed(tokens):
-            if token in self._ends or token == NO_TARGET:
-                return token if token in self._ends else None
-            if token not in self._is_space:
-                self._is_space[token] = self._pretrained.decode([token]).isspace()
-            if not self._is_space[token]:
+            if token in self._ends:
+                return token
+            if token == NO_TARGET or not self._is_space(token):
                 break
         return None

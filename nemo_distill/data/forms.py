@@ -1,8 +1,8 @@
 """Records of every form, turned into rows of tokens and targets."""
 
-import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,21 +27,20 @@ _BATCH_ROWS = 2048
 _SETTINGS = ("chat_template_kwargs", "template_date", "reasoning", "special_tokens")
 
 
-@dataclasses.dataclass
+@dataclass
 class _View:
     """What the student or the teacher reads of a record, before it is tokenised."""
 
     wording: Plain | Segments | Rendered
     is_literal: bool = False
     """It holds text that spells special tokens, and is to stay text."""
-    texts: list[str] = dataclasses.field(init=False)
-    """Tokenised apart and joined."""
 
-    def __post_init__(self) -> None:
+    @property
+    def texts(self) -> list[str]:
+        """Tokenised apart and joined."""
         if isinstance(wording := self.wording, Segments):
-            self.texts = [text for text, _ in wording.parts]
-        else:
-            self.texts = [wording.prompt, wording.text] if isinstance(wording, Plain) else [wording.text]
+            return [text for text, _ in wording.parts]
+        return [wording.prompt, wording.text] if isinstance(wording, Plain) else [wording.text]
 
 
 _Batch = list[tuple[int, Reading, list[_View]]]
@@ -55,9 +54,9 @@ class RowMaker:
         num_labels: int | None = None,
         data: Data | None = None,
     ) -> None:
-        self.tokenizer, self.task, self.num_labels, self._data = tokenizer, task, num_labels, data
-        defaults = {name: Data.model_fields[name].get_default(call_default_factory=True) for name in _SETTINGS}
-        self.settings: dict[str, Any] = {name: getattr(data, name) for name in _SETTINGS} if data else defaults
+        self.tokenizer, self.task, self.num_labels = tokenizer, task, num_labels
+        self._data = data or Data.model_construct()
+        self.settings: dict[str, Any] = {name: getattr(self._data, name) for name in _SETTINGS}
         """Those of the recipe on which a row's tokens depend."""
         self._edges = tokenizer.pretrained.bos_token or "", tokenizer.pretrained.eos_token or ""
 
@@ -77,12 +76,12 @@ class RowMaker:
         """What a model is given to answer one question: a user's turn under the chat template, or else the text."""
         is_literal = self.settings["special_tokens"] == "text" and bool(self._special.found_in([question]))
         if not self.tokenizer.has_template:
-            ids = (
-                self._special.encode(question, True)[0] if is_literal else self.tokenizer.pretrained(question).input_ids
-            )
-            return ids or [self.tokenizer.end_token]
+            if is_literal:
+                return self._special.encode(question, True)[0] or [self.tokenizer.end_token]
+            return self.tokenizer.pretrained(question).input_ids or [self.tokenizer.end_token]
+        turn = {"role": "user", "content": self._special.hidden(question) if is_literal else question}
         try:
-            text = self._template.prompt(self._special.hidden(question) if is_literal else question)
+            text = self._template.render([turn], prompt=True)
         except ValueError as error:
             raise BadInput(f"--prompt: {error}") from None
         if is_literal:
@@ -106,7 +105,7 @@ class RowMaker:
         yield from self._tokenised(batch, origin)
 
     def _views(self, reading: Reading) -> list[_View]:
-        """The student's view of a record, then the teacher's if it has a context. None for rows of ids."""
+        """The student's view of a record, then the teacher's if it has a context. Empty for rows of ids."""
         if (form := form_of(reading)) == "input_ids":
             return []
         said = wording_of(reading, form, self.tokenizer.has_template)
@@ -140,13 +139,11 @@ class RowMaker:
         turns, arguments = with_context(said.turns, context) if context else said.turns, said.arguments
         reading.contents |= {turn.content.strip() for turn in turns}
         if self.num_labels:
-            turns = [dataclasses.replace(turn, weight=0.0) for turn in turns]
+            turns = [replace(turn, weight=0.0) for turn in turns]
         own = [[turn.reasoning, *turn.message.values()] for turn in turns]
         if is_literal := self._stays_text(["\0".join(leaves([own, arguments]))], reading):
             hide = self._special.hidden
-            turns = [
-                dataclasses.replace(one, message=hide(one.message), reasoning=hide(one.reasoning)) for one in turns
-            ]
+            turns = [replace(turn, message=hide(turn.message), reasoning=hide(turn.reasoning)) for turn in turns]
             arguments = hide(arguments)
         conversation = Conversation(turns, self._template.arguments | arguments)
         result = rendered(conversation, self._template, self.settings["reasoning"] == "keep", reading)

@@ -13,16 +13,16 @@ def with_reasoning(
     finder: AnswerFinder, turns: list[Turn], text: str, spans: dict[int, Span]
 ) -> tuple[str, dict[int, Span]]:
     """The text with every answer's reasoning, and the answers' places in it."""
-    parts, places, length, previous = [], {}, 0, None
+    parts, places, length, previous, copied = [], {}, 0, None, 0
     for index, (start, end) in spans.items():
-        lead, answer = text[0 if previous is None else spans[previous][1] : start], text[start:end]
+        lead, answer = text[copied:start], text[start:end]
         if REASONING in lost_from_answer(turns[index], answer):
             restored = _as_last(finder, turns[index], previous, index, answer)
             lead, answer = restored or _written_in(finder, turns[index], lead, answer)
         parts += [lead, answer]
         places[index] = (length + len(lead), length + len(lead) + len(answer))
-        length, previous = places[index][1], index
-    return "".join(parts) + text[0 if previous is None else spans[previous][1] :], places
+        length, previous, copied = places[index][1], index, end
+    return "".join(parts) + text[copied:], places
 
 
 def _as_last(finder: AnswerFinder, turn: Turn, previous: int | None, index: int, answer: str) -> tuple[str, str] | None:

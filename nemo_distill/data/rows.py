@@ -60,7 +60,7 @@ def numbers(given: Any, name: str, whole: bool = False) -> Array:
     except ValueError:
         array = np.asarray(None)
     if array.ndim != 1 or (array.size and array.dtype.kind not in ("iu" if whole else "iufb")):
-        raise ValueError(f"`{name}` must be a list of {'whole ' * whole}numbers, not {str(given)[:60]}")
+        raise ValueError(f"`{name}` must be a list of {'whole ' if whole else ''}numbers, not {str(given)[:60]}")
     return array.astype(np.int64 if whole else np.float64)
 
 
@@ -84,14 +84,11 @@ def loss_scale(given: Any, tokens: int) -> Array:
 
 
 def _without_padding(ids: Any, values: Any, vocab_size: int) -> tuple[Any, Any]:
-    """A list may be filled up with any ids that have no probability. Proper ids do no harm, and stay."""
+    """One target's ids and values without the padding, which has no probability. Valid, distinct ids all stay."""
     if not (isinstance(ids, list) and isinstance(values, list) and len(ids) == len(values)):
         return ids, values
-    if (
-        all(type(one) is int and 0 <= one < vocab_size for one in ids)
-        and len(set(ids)) == len(ids)
-        and None not in values
-    ):
+    are_ids = all(type(one) is int and 0 <= one < vocab_size for one in ids)
+    if are_ids and len(set(ids)) == len(ids) and None not in values:
         return ids, values
     is_real = [not (value is None or (isinstance(value, int | float) and value < _NO_CHANCE)) for value in values]
     return list(itertools.compress(ids, is_real)), list(itertools.compress(values, is_real))

@@ -55,21 +55,21 @@ def _spellings(piece: str) -> Iterator[str]:
     yield piece.replace("'", "\\'").replace("\n", "\\n")
 
 
-def _strike(pieces: list[Piece], text: str) -> tuple[list[Piece], str]:
-    """The pieces that a text lacks, and what is left of it. No stretch of it stands for two pieces."""
-    missing = []
+def _strike(pieces: list[Piece], text: str) -> tuple[set[str], str]:
+    """The kinds of the pieces that a text lacks, and the rest of the text. No stretch of it stands for two pieces."""
+    missing = set()
     for kind, given in sorted(pieces, key=lambda piece: -len(piece[1])):
         if not (piece := given.strip()):
             continue
         if found := next((spelling for spelling in _spellings(piece) if spelling in text), None):
             text = text.replace(found, "\0", 1)
         elif _SPACE.sub("", piece) not in _SPACE.sub("", text):
-            missing.append((kind, given))
+            missing.add(kind)
     return missing, text
 
 
 def lost_from_answer(turn: Turn, text: str) -> set[str]:
-    return {kind for kind, _ in _strike(_pieces(turn), text)[0]}
+    return _strike(_pieces(turn), text)[0]
 
 
 def has_results_in_answers(turns: list[Turn], text: str, spans: dict[int, Span]) -> bool:
@@ -85,7 +85,7 @@ def has_results_in_answers(turns: list[Turn], text: str, spans: dict[int, Span])
 def lost_from_prompts(turns: list[Turn], text: str, spans: dict[int, Span], tools: Any) -> set[str]:
     """What is missing of the turns that are no targets. All but system text must lie between its answers."""
     lost, left, start = set(), [], 0
-    anywhere = [("the tool list", leaf) for leaf in _described(tools)] if tools else []
+    anywhere = [("the tool list", leaf) for leaf in _described(tools)]
     between: list[Piece] = []
     for index, turn in enumerate([*turns, None]):
         if turn and index not in spans:
@@ -93,10 +93,10 @@ def lost_from_prompts(turns: list[Turn], text: str, spans: dict[int, Span], tool
             continue
         end, after = spans.get(index, (len(text), len(text)))
         missing, rest = _strike(between, text[start:end])
-        lost |= {kind for kind, _ in missing}
+        lost |= missing
         left.append(rest)
         between, start = [], after
-    lost |= {kind for kind, _ in _strike(anywhere, "\0".join(left))[0]} if anywhere else set()
+    lost |= _strike(anywhere, "\0".join(left))[0]
     return {"the reasoning of turns that are no targets" if kind == REASONING else kind for kind in lost}
 
 

@@ -144,7 +144,7 @@ def _add_part(turn: Turn, part: Any, results: list[Turn], reading: Reading) -> N
 
 
 def _are_parts(content: Any) -> bool:
-    """Of a tool's result. Any other list is the JSON that the tool returned."""
+    """Whether a tool's result is a list of content parts. Any other list is the JSON that the tool returned."""
     parts = content if isinstance(content, list) else []
     return bool(parts) and all(
         isinstance(part, dict) and (part.keys() == {"text"} or _PART.search(str(part.get("type")))) for part in parts

@@ -66,7 +66,8 @@ def wording_of(reading: Reading, form: str, has_template: bool) -> Plain | Segme
     if form in _CONVERSATIONS:
         turns = _conversation(reading, form)
     else:
-        prompt, answer = _prompt(reading), _answer(reading)
+        prompt = _prompt(reading)
+        answer = next(filter(None, (_text_or_turns(reading, name) for name in _ANSWERS)), "")
         if prompt is None and isinstance(answer, str):
             return _without_prompt(reading, answer)
         if isinstance(prompt, str) and isinstance(answer, str) and not has_template:
@@ -130,12 +131,8 @@ def _prompt(reading: Reading) -> str | list[Any] | None:
     return prompt or _text_or_turns(reading, "query")
 
 
-def _answer(reading: Reading) -> str | list[Any]:
-    return next(filter(None, (_text_or_turns(reading, name) for name in _ANSWERS)), "")
-
-
 def _without_prompt(reading: Reading, answer: str) -> Plain:
-    """Preference texts may each hold the prompt, which is then what they share."""
+    """Splits a `chosen` text that holds its own prompt. The prompt is the start that it shares with `rejected`."""
     if not isinstance(rejected := reading.peek("rejected"), str) or answer != reading.peek("chosen"):
         raise ValueError(f"an answer needs its prompt; this row has {listing(reading.written)}. Set `fields`")
     shared = answer[: shared_start(answer, rejected)]
@@ -203,9 +200,7 @@ def _history(reading: Reading) -> list[Turn]:
         return []
     if all(isinstance(pair, list) and [type(side) for side in pair] == [str, str] for pair in pairs):
         reading.take("history")
-        return [
-            plain_turn(role, side) for pair in pairs for role, side in zip(("user", "assistant"), pair, strict=True)
-        ]
+        return [turn for asked, said in pairs for turn in (plain_turn("user", asked), plain_turn("assistant", said))]
     if all(isinstance(turn, dict) and role_name(turn.get("role")) in ("system", "user", "assistant") for turn in pairs):
         return as_turns(reading.take("history"), reading)
     return []
