@@ -108,17 +108,19 @@ def _opened(sources: list[Source], split: str, maker: RowMaker, report: store.Re
 
 def _split(name: str, sources: list[PackedRows], own_files: bool, data: Data) -> Split:
     statistics = {key: sum(source.counts[key] for source in sources) for key in _STATISTICS}
-    statistics["skipped_rows"] += own_files * sum(source.rows.counts["without_targets"] for source in sources)
     for source in sources:
+        without_targets = source.rows.counts["without_targets"]
+        if own_files:
+            statistics["skipped_rows"] += without_targets
         if not len(source):
-            total = f"{len(source.rows) + source.rows.counts['without_targets']:,} rows"
+            total = f"{len(source.rows) + without_targets:,} rows"
             causes = [
                 f"\n  {finding.sentence(notice, source.name, total)}"
                 for notice, finding in source.rows.findings.items()
                 if notice is not Notice.NO_TARGET
             ]
             raise BadInput(
-                f"data.{name}: nothing is left of {source.name}: {source.rows.counts['without_targets']} rows have no "
+                f"data.{name}: nothing is left of {source.name}: {without_targets} rows have no "
                 f"answer or text, and {len(source.rows)} have no target within data.seq_length={data.seq_length}; "
                 "check the file and its `fields`, or raise data.seq_length" + "".join(causes)
             )
@@ -168,11 +170,13 @@ def _validation(data: Data, opened: _Opened, rules: Rules) -> tuple[Split, list[
 def _end_tokens(opened: _Opened, maker: RowMaker) -> list[int]:
     counts: collections.Counter[int] = collections.Counter()
     for _, rows in opened:
-        own: collections.Counter[int] = collections.Counter(rows.end_tokens if isinstance(rows, store.Store) else ())
-        seen = range(0 if isinstance(rows, store.Store) else min(len(rows), _ENDS_SEEN))
-        for row in seen:
-            last = rows.column("tokens", row)[-1:].astype(np.int64)
-            own.update(dict.fromkeys(maker.endings.of(last), len(rows) // len(seen)))
+        if isinstance(rows, store.Store):
+            own = rows.end_tokens
+        else:
+            own, seen = collections.Counter(), min(len(rows), _ENDS_SEEN)
+            for row in range(seen):
+                last = rows.column("tokens", row)[-1:].astype(np.int64)
+                own.update(dict.fromkeys(maker.endings.of(last), len(rows) // seen))
         for token, count in own.items():
             if maker.num_labels or maker.endings.is_taught(token, count / len(rows)):
                 counts[token] += count
@@ -189,12 +193,10 @@ def prepare_corpus(data: Data, maker: RowMaker, report: store.Report, validation
     own = _opened(data.validation or [], "validation", maker, report)
     # In validation a row is cut at the same places, and has the same targets, packed or not.
     validation, taken = _validation(data, own or opened, dataclasses.replace(rules, flow=False, cross_documents=False))
-    packings = [
-        PackedRows(
-            source.path, rows, packed(rows, rules, without=None if data.validation else taken[index]), source.channel
-        )
-        for index, (source, rows) in enumerate(opened)
-    ]
+    packings = []
+    for index, (source, rows) in enumerate(opened):
+        folder = packed(rows, rules, without=None if data.validation else taken[index])
+        packings.append(PackedRows(source.path, rows, folder, source.channel))
     train = _split("train", packings, True, data)
     if not len(validation):
         raise BadInput(
@@ -204,6 +206,5 @@ def prepare_corpus(data: Data, maker: RowMaker, report: store.Report, validation
     sizes = [(source, made.counts["tokens"], len(made)) for (source, _), made in zip(opened, packings, strict=True)]
     said = [sentence for source, rows in opened + own for sentence in warnings.about_rows(source, rows, rules)]
     said += warnings.about_files(train_sources, data)
-    return Corpus(
-        train, validation, sequence_shares(sizes), list(dict.fromkeys(said)), _end_tokens(opened or own, maker)
-    )
+    end_tokens = _end_tokens(opened or own, maker)
+    return Corpus(train, validation, sequence_shares(sizes), list(dict.fromkeys(said)), end_tokens)

@@ -39,7 +39,6 @@ class Blend:
 
     def __init__(self, sizes: Sequence[int], shares: Sequence[Fraction], seed: int) -> None:
         self._sizes, self._seed = sizes, seed
-        self.shares = [share / sum(shares) for share in shares]
         # Each source takes its part of the positions that the sources before it left.
         self._parts = [share / sum(shares[index:]) for index, share in enumerate(shares)]
 

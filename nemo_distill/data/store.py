@@ -150,18 +150,8 @@ def write(folder: Path, parts: Iterable[tuple[str, Records]], source: Source, ma
                 if count % 256 == 0:
                     report(name, writer.counts["tokens_in_all"])
     record = {"format": FORMAT, "content": writer.content.hexdigest(), "channels": list(writer.channels)}
-    write_json(
-        folder / "store.json",
-        record | {"counts": writer.counts, "notes": writer.notes.kinds, "ends": writer.end_tokens},
-    )
-
-
-def _build(folder: Path, parts: list[Part], source: Source, maker: RowMaker, report: Report) -> None:
-    # Reading is many times faster than tokenising, so a broken last line is found before that starts.
-    for part in parts:
-        report(part.name, 0)
-        require_forms(named(part.read(), part.name, source.fields, source.ignore), part.name)
-    write(folder, ((part.name, part.read()) for part in parts), source, maker, report)
+    record |= {"counts": writer.counts, "notes": writer.notes.kinds, "ends": writer.end_tokens}
+    write_json(folder / "store.json", record)
 
 
 def _first_settings(source: Source, maker: RowMaker) -> tuple[object, ...]:
@@ -195,7 +185,14 @@ def tokenised(source: Source, default_split: str, maker: RowMaker, report: Repor
     parts = parts_of(source, default_split)
     if (found := known(parts, source, maker)) is not None:
         return found
-    folder = home() / "data" / _key([part.fingerprint() for part in parts], source, maker)
-    built_once(folder, lambda draft: _build(draft, parts, source, maker, report))
+
+    def build(draft: Path) -> None:
+        # Reading is many times faster than tokenising, so a broken last line is found before that starts.
+        for part in parts:
+            report(part.name, 0)
+            require_forms(named(part.read(), part.name, source.fields, source.ignore), part.name)
+        write(draft, ((part.name, part.read()) for part in parts), source, maker, report)
+
+    folder = built_once(home() / "data" / _key([part.fingerprint() for part in parts], source, maker), build)
     write_file(_note(parts, source, maker), folder.name)
     return Store(folder, [part.name for part in parts])

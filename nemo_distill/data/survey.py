@@ -1,9 +1,10 @@
 """What a recipe's data holds, in seconds: exact where that is cheap, and else estimated from a sample."""
 
-import collections
 import dataclasses
 import math
 import tempfile
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +31,9 @@ class SourceFacts:
     """None stands for unknown, as for a dataset that is still on the hub."""
 
     name: str
-    tokens: int | None
-    sequences: int | None
-    share: float | None
+    tokens: int | None = None
+    sequences: int | None = None
+    share: float | None = None
     """Of the training sequences."""
 
 
@@ -45,9 +46,9 @@ class Survey:
     """Of training and validation together."""
     sequences: int | None
     """Of training."""
-    columns: collections.Counter[str]
+    columns: Counter[str]
     """How many of the training rows seen have each column of the store (all have `tokens`), or are `unlabelled`."""
-    validation_columns: collections.Counter[str]
+    validation_columns: Counter[str]
     corpus: Corpus | None
     warnings: list[str] = dataclasses.field(default_factory=list)
     """As the corpus's. Of a source that is not tokenised yet, they count the rows of a sample."""
@@ -71,9 +72,9 @@ class _Found:
     """What preparing it would take, in bytes of text to tokenise."""
 
 
-def _columns(sources: list[collections.Counter[str]]) -> collections.Counter[str]:
-    totals = sum(sources, collections.Counter[str]())
-    return collections.Counter({name: totals[name] for name in (*COLUMNS, "unlabelled") if totals[name]})
+def _columns(sources: Iterable[Counter[str]]) -> Counter[str]:
+    totals = sum(sources, Counter[str]())
+    return Counter({name: totals[name] for name in (*COLUMNS, "unlabelled") if totals[name]})
 
 
 def survey_of(corpus: Corpus) -> Survey:
@@ -98,23 +99,20 @@ def survey(data: Data, maker: RowMaker) -> Survey:
     train, validation = _find(data.train, "train", maker), _find(data.validation or [], "validation", maker)
     if sum(found.work for found in train + validation) <= SMALL_BYTES:
         return survey_of(prepare_corpus(data, maker, _silent))
-    rules = training_rules(data)
-    said: list[str] = []
-    measured = [_measure(found, maker, rules, said) for found in train + validation]
-    sizes = [size for size, _ in measured[: len(train)]]
-    columns = _columns([counts for _, counts in measured[: len(train)]])
-    whole = _total(sizes)
+    rules, said = training_rules(data), list[str]()
+    trained = [_measure(found, maker, rules, said) for found in train]
+    validated = [_measure(found, maker, rules, said) for found in validation]
+    whole, own = _total([size for size, _ in trained]), _total([size for size, _ in validated])
     kept = 1.0 if validation else 1 - min(HELD_OUT, data.validation_tokens / whole.tokens if whole else 0)
     facts = [
-        SourceFacts(found.source.path, math.ceil(size.tokens * kept), math.ceil(size.sequences * kept), None)
+        SourceFacts(found.source.path, math.ceil(size.tokens * kept), math.ceil(size.sequences * kept))
         if size
-        else SourceFacts(found.source.path, None, None, None)
-        for found, size in zip(train, sizes, strict=True)
+        else SourceFacts(found.source.path)
+        for found, (size, _) in zip(train, trained, strict=True)
     ]
-    result = Survey(False, facts, None, None, columns, columns, None)
-    result.warnings = list(dict.fromkeys(said + warnings.about_files(data.train, data)))
-    if validation:
-        result.validation_columns = _columns([counts for _, counts in measured[len(train) :]])
+    columns, validation_columns = (_columns(seen for _, seen in split) for split in (trained, validated or trained))
+    said += warnings.about_files(data.train, data)
+    result = Survey(False, facts, None, None, columns, validation_columns, None, list(dict.fromkeys(said)))
     if not whole:
         return result
     counts = [(found.source, fact.tokens or 0, fact.sequences or 0) for found, fact in zip(train, facts, strict=True)]
@@ -122,7 +120,7 @@ def survey(data: Data, maker: RowMaker) -> Survey:
     for fact, share in zip(facts, shares, strict=True):
         fact.share = float(share / sum(shares))
     result.sequences = sum(sequences for _, _, sequences in counts)
-    if own := _total([size for size, _ in measured[len(train) :]]):
+    if own:
         result.target_tokens = round(whole.targets + own.targets * min(1, data.validation_tokens / (own.tokens or 1)))
     return result
 
@@ -153,9 +151,7 @@ def _find(sources: list[Source], split: str, maker: RowMaker) -> list[_Found]:
     return found
 
 
-def _measure(
-    found: _Found, maker: RowMaker, rules: Rules, said: list[str]
-) -> tuple[_Size | None, collections.Counter[str]]:
+def _measure(found: _Found, maker: RowMaker, rules: Rules, said: list[str]) -> tuple[_Size | None, Counter[str]]:
     """The size of a source, and the counts of the rows that were seen. Its warnings are added to `said`."""
     if isinstance(found.rows, indexed.IndexedRows):
         found.rows.require_ids_below(maker.tokenizer.size, most=1)  # The first block.
@@ -164,20 +160,19 @@ def _measure(
         return _size(found.rows, rules, 1.0), found.rows.counts
     sample, share = _first_records(found.parts)
     with tempfile.TemporaryDirectory() as folder:
-        store.write(Path(folder), ((name, iter(records)) for name, records in sample), found.source, maker, _silent)
-        rows = store.Store(Path(folder), [name for name, _ in sample])
+        store.write(Path(folder), sample.items(), found.source, maker, _silent)
+        rows = store.Store(Path(folder), list(sample))
         size = _size(rows, rules, share or 1.0)
         said += warnings.about_rows(found.source, rows, rules, is_sample=share != 1)
     return size if share else None, rows.counts
 
 
-def _first_records(parts: list[Part]) -> tuple[list[tuple[str, list[tuple[int, Any]]]], float | None]:
+def _first_records(parts: list[Part]) -> tuple[dict[str, list[tuple[int, Any]]], float | None]:
     """The first records, by part, and how much of the source they are."""
-    sample: list[tuple[str, list[tuple[int, Any]]]] = []
+    sample: dict[str, list[tuple[int, Any]]] = {}
     rows = characters = passed = 0
     for part in parts:
-        records: list[tuple[int, Any]] = []
-        sample.append((part.name, records))
+        records = sample[part.name] = []
         for line, record in part.read():
             if rows >= _SAMPLE_ROWS or characters >= _SAMPLE_CHARACTERS:
                 if part.share is None or part.size is None:
@@ -191,7 +186,7 @@ def _first_records(parts: list[Part]) -> tuple[list[tuple[str, list[tuple[int, A
 
 
 def _size(rows: store.Rows, rules: Rules, share: float) -> _Size | None:
-    """Of a source of which `rows` are a share. Unknown if none of the rows that are looked at has a target."""
+    """The size of a source of which `rows` are a share. None if none of the rows that are looked at has a target."""
     ids = shuffled(np.arange(min(len(rows), _MEASURED_ROWS)), len(rows), key=0)
     table, _ = fitted(rows, ids, rules)
     table = table[table["targets"] > 0]

@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -17,7 +17,7 @@ from nemo_distill.encoding import detect_encoding
 from nemo_distill.errors import BadInput
 
 MAX_ROW_CHARACTERS = 64 << 20
-Records = Iterator[tuple[int, Any]]
+Records = Iterable[tuple[int, Any]]
 
 _UNDECODED = re.compile("[\udc80-\udcff\x00]")
 _DAMAGE = (OSError, EOFError, zlib.error, zstandard.ZstdError)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nemo_distill.data.folders import EXTENSIONS, Files, files_of
+from nemo_distill.data.folders import EXTENSIONS, files_of
 from nemo_distill.data.notes import Finding, Notice
 from nemo_distill.data.packing import Rules, fitted
 from nemo_distill.data.sources import is_files, parts_of
@@ -16,7 +16,7 @@ _BLOCK = 1 << 16  # rows at a time
 
 
 def about_rows(source: Source, rows: Rows, rules: Rules, is_sample: bool = False) -> list[str]:
-    total = f"{len(rows) + rows.counts['without_targets']:,} {'sampled ' * is_sample}rows"
+    total = f"{len(rows) + rows.counts['without_targets']:,} {'sampled rows' if is_sample else 'rows'}"
     found = rows.findings | _overlong(rows, rules)
     return [finding.sentence(notice, source.path, total) for notice, finding in found.items()]
 
@@ -33,28 +33,20 @@ def _overlong(rows: Rows, rules: Rules) -> dict[Notice, Finding]:
     return found
 
 
-def _files(sources: list[Source], split: str) -> list[tuple[Source, Files]]:
-    return [(source, files_of(source, split)) for source in sources if is_files(source)]
-
-
-def _places(sources: list[Source], split: str) -> list[tuple[Source, dict[str, str]]]:
-    """What each source reads: the names of its files or datasets, by what tells one from another."""
-    places = []
-    for source in sources:
-        if is_files(source):
-            places.append((source, {str(file.resolve()): str(file) for file in files_of(source, split).read}))
-        elif Path(f"{source.path}.bin").is_file():
-            places.append((source, {str(Path(f"{source.path}.bin").resolve()): f"{source.path}.bin"}))
-        else:
-            places.append((source, {part.stamp: part.name for part in parts_of(source, split)}))
-    return places
+def _places(source: Source, split: str) -> dict[str, str]:
+    """What a source reads: the names of its files or datasets, by what tells one from another."""
+    if is_files(source):
+        return {str(file.resolve()): str(file) for file in files_of(source, split).read}
+    if Path(f"{source.path}.bin").is_file():
+        return {str(Path(f"{source.path}.bin").resolve()): f"{source.path}.bin"}
+    return {part.stamp: part.name for part in parts_of(source, split)}
 
 
 def about_files(train: list[Source], data: Data) -> list[str]:
     """Files of a folder that are not read, and files that are trained on though they should not be."""
     validation = data.validation or []
-    trained, validated = _places(train, "train"), _places(validation, "validation")
-    held_out = {place for _, places in validated for place in places}
+    trained = [(source, _places(source, "train")) for source in train]
+    held_out = {place for source in validation for place in _places(source, "validation")}
     read = held_out | {place for _, places in trained for place in places}
     sentences = []
 
@@ -68,7 +60,9 @@ def about_files(train: list[Source], data: Data) -> list[str]:
         both = [name for place, name in places.items() if place in held_out]
         remedy = "validate on other files, or remove data.validation to have rows held out"
         say(source, both, len(places), "in data.validation too, so validation scores rows that were trained on", remedy)
-    for source, files in _files(train, "train") + _files(validation, "validation"):
+    listed = [(source, files_of(source, "train")) for source in filter(is_files, train)]
+    listed += [(source, files_of(source, "validation")) for source in filter(is_files, validation)]
+    for source, files in listed:
         total = len(files.read) + len(files.other_splits) + len(files.unreadable) + len(files.metadata)
         unread = [file for file in files.other_splits if train and str(file.resolve()) not in read]
         say(source, unread, total, "left out as another split", "set the source's `split`, or list them as sources")
