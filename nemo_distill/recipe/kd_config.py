@@ -20,13 +20,14 @@ _DEFAULTS: dict[str, Any] = {
 # Newer files weigh the terms with `kd_loss_alpha`, and have none of `_OLDER`.
 _NEWER: dict[str, Any] = {"kd_loss_alpha": 1.0, "logit_kl_top_p": 1.0, "logit_kl_top_p_min_k": 1}
 _OLDER = ("skip_lm_loss", "kd_loss_scale")
+_IDLE = ("criterion", "loss_balancer", "freeze_mtp", "skip_frozen_mtp")  # accepted while they are off
 _NESTING = ("model", "kd_config")  # as in a Megatron-Bridge override file
 
 _Refuse = Callable[[str, str], ValueError]
 
 
 def _settings(path: Path) -> tuple[dict[str, Any], _Refuse]:
-    """The keys that are set, wherever in the file they stand, and what makes an error about one."""
+    """The keys that are set, wherever in the file they stand, and a function that makes an error about a key."""
     document, lines = read_mapping(path)
     place: tuple[str, ...] = ()
 
@@ -40,9 +41,7 @@ def _settings(path: Path) -> tuple[dict[str, Any], _Refuse]:
                 raise refuse(other, f"would not be used; move the keys under {nest} to the top of a file of their own")
             document, place = document[name], (*place, name)
     for key, value in document.items():
-        is_idle = key == "_target_" or (
-            key in ("criterion", "loss_balancer", "freeze_mtp", "skip_frozen_mtp") and not value
-        )
+        is_idle = key == "_target_" or (key in _IDLE and not value)
         if key not in _DEFAULTS | _NEWER and not is_idle:
             raise refuse(key, f"unknown key; {suggestion(str(key), _DEFAULTS | _NEWER)}")
     return {key: value for key, value in document.items() if value is not None}, refuse
@@ -58,11 +57,8 @@ def _with_alpha(loss: dict[str, Any], given: dict[str, Any], refuse: _Refuse) ->
     if given.get("logit_kl_top_p", 1) != 1:
         raise refuse("logit_kl_top_p", "is not supported; remove it, and logit_kl_topk alone chooses the tokens")
     if loss["hidden"] and alpha < 1:
-        raise refuse(
-            "kd_loss_alpha",
-            "below 1 it cannot stand beside intermediate_layer_pairs; in place of loss.kd_config, set loss.lm.weight, "
-            "loss.logits.weight and loss.hidden",
-        )
+        remedy = "in place of loss.kd_config, set loss.lm.weight, loss.logits.weight and loss.hidden"
+        raise refuse("kd_loss_alpha", f"below 1 it cannot stand beside intermediate_layer_pairs; {remedy}")
     return loss | {
         "balance": "nemo" if loss["hidden"] else "fixed",
         "lm": {"weight": float(1 - Fraction(str(alpha)))},
@@ -83,7 +79,7 @@ def read_kd_config(path: Path) -> dict[str, Any]:
     for key in ("kd_loss_scale", "logit_kl_temperature", "logit_kl_topk"):
         whole = key == "logit_kl_topk"
         if kd[key] is not None and not (type(kd[key]) in (int, int if whole else float) and kd[key] > 0):
-            raise refuse(key, f"must be a {'whole ' * whole}number above 0")
+            raise refuse(key, f"must be a {'whole number' if whole else 'number'} above 0")
     pairs = kd["intermediate_layer_pairs"]
     if not isinstance(pairs, list) or not all(
         isinstance(pair, list) and len(pair) >= 2 and pair[2:] in ([], ["cosine"], ["mse"]) for pair in pairs

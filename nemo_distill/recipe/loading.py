@@ -38,14 +38,14 @@ def load_stored(file: Path, overrides: Sequence[str]) -> Recipe:
     return _load(file, overrides, RESOLVED, _relocation(file))
 
 
-def _relocation(file: Path) -> list[tuple[str, str]]:
+def _relocation(file: Path) -> dict[str, str]:
     """The settings that make a run's recipe mean the folder where it now lies, and the inputs that moved with it."""
     stored, folder = _load(file, (), RESOLVED), os.path.abspath(file.parent)
-    settings = [("output_dir", folder)]
+    settings = {"output_dir": folder}
     for key, old in input_paths(stored).items() if folder != stored.output_dir else ():
         new = os.path.normpath(os.path.join(folder, os.path.relpath(old, stored.output_dir)))
         if old.startswith("/") and not _has_files(old) and _has_files(new):
-            settings.append((key, new))
+            settings[key] = new
     return settings
 
 
@@ -53,12 +53,10 @@ def _has_files(location: str) -> bool:
     return os.path.exists(location) or os.path.exists(f"{location}.idx") or bool(glob.glob(location, recursive=True))
 
 
-def _load(
-    file: Path, overrides: Sequence[str], context: dict[str, Any], paths: Sequence[tuple[str, str]] = ()
-) -> Recipe:
+def _load(file: Path, overrides: Sequence[str], context: dict[str, Any], moved: dict[str, str] | None = None) -> Recipe:
     document, lines = read_mapping(file, keep_spelling=True)
     document = _copied(document, str)
-    for name, path in paths:
+    for name, path in (moved or {}).items():
         document = _with_value(document, _key_path(name), path, name)
     places = {key: f"{file}:{line}" for key, line in lines.items()}
     for override in overrides:

@@ -150,7 +150,8 @@ def reference_page() -> str:
     legend = "In the tables, `N` is an item's number, and a **required** key is needed only where its parent is given."
     tables = [_table("Top level", legend, _rows(plain, ""))]
     for name, node in sections.items():
-        introduction = ("Required. " * (name in schema["required"]) + node.get("description", "")).strip()
+        required = "Required. " if name in schema["required"] else ""
+        introduction = (required + node.get("description", "")).strip()
         tables.append(_table(f"`{name}`", introduction, _rows(node, f"{name}.")))
     return "\n".join([_INTRODUCTION, *tables])
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictBool, field_validator, model_validator
@@ -191,43 +192,35 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _sections_agree(self) -> "Recipe":
         self.output_dir = self.output_dir or os.path.abspath(os.path.join("runs", self.name))
-        if problem := next(filter(None, (self._teacher_problem(), self._cache_problem(), self._task_problem())), None):
+        if problem := next(self._problems(), None):
             raise ValueError(problem)
         return self
 
-    def _teacher_problem(self) -> str | None:
+    def _problems(self) -> Iterator[str]:
+        """The ways in which sections contradict one another."""
+        logits, cache = self.loss.logits, self.teacher.cache if self.teacher else None
         if self.student.prune and not (self.student.weights or (self.teacher and self.teacher.weights)):
-            return "student.prune has nothing to cut from; give teacher.weights or student.weights"
-        if not self.teacher and (self.loss.hidden or self.loss.logits.top_k):
-            return "loss.hidden and loss.logits.top_k need a teacher; give teacher.weights"
-        return None
-
-    def _cache_problem(self) -> str | None:
-        if not (self.teacher and self.teacher.cache):
-            return None
-        if self.loss.hidden:
-            return "loss.hidden needs a live teacher, as a cache holds no hidden states; remove it or teacher.cache"
-        if self.loss.logits.top_k:
-            return "loss.logits.top_k applies to a live teacher; with a cache, set teacher.cache.k"
-        if self.teacher.cache.mode == "sample" and self.loss.logits.divergence != "forward_kl":
-            return f"loss.logits.divergence={self.loss.logits.divergence} cannot come from samples; use mode top_k"
-        return None
-
-    def _task_problem(self) -> str | None:
-        logits = self.loss.logits
-        if self.task == "language_model":
-            return "num_labels needs task: single_label, multi_label or regression" if self.num_labels else None
-        unusable = {
-            "teacher.cache": self.teacher and self.teacher.cache,
-            "loss.logits.top_k": logits.top_k,
-            "loss.lm.dft": self.loss.lm.dft,
-            "loss.logits.divergence": logits.divergence != "forward_kl" and self.task != "single_label",
-            "loss.logits.temperature": logits.temperature != 1 and self.task == "regression",
-            "data.isolate_documents: false": not self.data.isolate_documents,
-        }
-        return next(
-            (f"{key} does not apply to task {self.task}; remove it" for key, on in unusable.items() if on), None
-        )
+            yield "student.prune has nothing to cut from; give teacher.weights or student.weights"
+        if not self.teacher and (self.loss.hidden or logits.top_k):
+            yield "loss.hidden and loss.logits.top_k need a teacher; give teacher.weights"
+        if cache and self.loss.hidden:
+            yield "loss.hidden needs a live teacher, as a cache holds no hidden states; remove it or teacher.cache"
+        if cache and logits.top_k:
+            yield "loss.logits.top_k applies to a live teacher; with a cache, set teacher.cache.k"
+        if cache and cache.mode == "sample" and logits.divergence != "forward_kl":
+            yield f"loss.logits.divergence={logits.divergence} cannot come from samples; use mode top_k"
+        if self.task != "language_model":
+            unusable = {
+                "teacher.cache": cache,
+                "loss.logits.top_k": logits.top_k,
+                "loss.lm.dft": self.loss.lm.dft,
+                "loss.logits.divergence": logits.divergence != "forward_kl" and self.task != "single_label",
+                "loss.logits.temperature": logits.temperature != 1 and self.task == "regression",
+                "data.isolate_documents: false": not self.data.isolate_documents,
+            }
+            yield from (f"{key} does not apply to task {self.task}; remove it" for key, on in unusable.items() if on)
+        elif self.num_labels:
+            yield "num_labels needs task: single_label, multi_label or regression"
 
 
 make_serialisable(Recipe)  # A task imports this package as it reads its arguments.
