@@ -4,20 +4,13 @@ import dataclasses
 import filecmp
 import fnmatch
 import itertools
+import os
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from nemo_distill import storage
 from nemo_distill.errors import Damaged
-from nemo_distill.storage import (
-    digest_content,
-    digest_files,
-    flush,
-    read_versioned,
-    remove_folder,
-    scratch_for,
-    write_json,
-)
 
 FORMAT = 1
 NAME = ".checksums.json"
@@ -36,7 +29,8 @@ def _checksum(file: Path) -> str | None:
     """None for a checkpoint's tensors: each block has a CRC-32 of its own, which the rank that reads it checks."""
     if file.suffix == ".distcp":
         return None
-    return digest_content(file.read_bytes()) if file.stat().st_size <= _READ_EVERY_TIME else digest_files([file])
+    is_small = file.stat().st_size <= _READ_EVERY_TIME
+    return storage.digest_content(file.read_bytes()) if is_small else storage.digest_files([file])
 
 
 def _names(folder: Path) -> list[str]:
@@ -63,7 +57,7 @@ class Manifest:
     @classmethod
     def of(cls, folder: Path) -> "Manifest | None":
         try:
-            stored = read_versioned(folder / NAME, FORMAT)
+            stored = storage.read_versioned(folder / NAME, FORMAT)
         except Damaged:
             return None
         return cls({name: (size, checksum) for name, (size, checksum) in stored["files"].items()}, stored["step"])
@@ -85,9 +79,9 @@ class Manifest:
 def seal(folder: Path, step: int | None = None) -> None:
     """Record the files of a folder that we have just written, once they are on the disk."""
     for path in folder.rglob("*"):
-        flush(path)
+        storage.flush(path)
     files = {name: ((folder / name).stat().st_size, _checksum(folder / name)) for name in _names(folder)}
-    write_json(folder / NAME, {"format": FORMAT, "step": step, "files": files})
+    storage.write_json(folder / NAME, {"format": FORMAT, "step": step, "files": files})
 
 
 def require_undamaged(folder: Path) -> None:
@@ -120,18 +114,14 @@ def unused(path: Path, names: Iterable[str] = ("",)) -> Path:
     """The first of `path`, `path.2`, `path.3` and so on that holds none of these names, or by default is absent."""
     paths = itertools.chain([path], (path.with_name(f"{path.name}.{number}") for number in itertools.count(2)))
     taken = list(names)
-    return next(path for path in paths if not any(_is_there(path / name) for name in taken))
-
-
-def _is_there(path: Path) -> bool:
-    return path.is_symlink() or path.exists()
+    return next(path for path in paths if not any(os.path.lexists(path / name) for name in taken))
 
 
 def _move(folder: Path, names: Iterable[str], to: Path) -> None:
     for name in names:
         (to / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(folder / name, to / name)
-        flush((to / name).parent)
+        storage.flush((to / name).parent)
 
 
 def remove_checkpoint(folder: Path) -> None:
@@ -141,7 +131,7 @@ def remove_checkpoint(folder: Path) -> None:
         ours = manifest.files if manifest else _matching(folder, _OLD_CHECKPOINT)
         others = [name for name in _names(folder) if name not in ours]
         _move(folder, others, unused(folder.with_name(f"{folder.name}.rest"), others))
-    remove_folder(folder)
+    storage.remove_folder(folder)
 
 
 def replace_files(folder: Path, new: Path | None, shelf: Path, assumed_step: int | None = None) -> Path | None:
@@ -153,14 +143,14 @@ def replace_files(folder: Path, new: Path | None, shelf: Path, assumed_step: int
     if not folder.exists():
         if new:
             new.rename(folder)
-            flush(folder.parent)
+            storage.flush(folder.parent)
         return None
     coming, old = (new and Manifest.of(new)) or Manifest({}), Manifest.of(folder)
     step = old.step if old else assumed_step
     ours = set(old.files) if old else _matching(folder, _OLD_EXPORT) if step else set()
 
     def has_other_weights(name: str) -> bool:
-        """A step that was trained again, after a lost checkpoint, may be another model."""
+        """Whether sound weights differ from the new ones, as they may once a lost step was trained again."""
         is_sound = old and _holds_weights(name) and name in coming.files and not old.fault(folder, name)
         return bool(is_sound and new and not filecmp.cmp(folder / name, new / name, shallow=False))
 
@@ -170,9 +160,9 @@ def replace_files(folder: Path, new: Path | None, shelf: Path, assumed_step: int
         return any(record and name in record.files and not record.fault(folder, name) for record in (old, coming))
 
     names = sorted(sorted(ours | set(coming.files)), key=_holds_weights)  # Weights go last: they tell the models apart.
-    leaving = [name for name in names if _is_there(folder / name)]
+    leaving = [name for name in names if os.path.lexists(folder / name)]
     kept = [name for name in leaving if is_other_model or not may_go(name)]
-    kept += [NAME] * (is_other_model and bool(old))  # last, so that a second call finds what is left
+    kept += [NAME] if is_other_model and old else []  # last, so that a second call finds what is left
     place = shelf / (f"step-{step:07d}" if is_other_model else "replaced")
     place = unused(place, [f"{folder.name}/{name}" for name in (*kept, NAME)])
     _move(folder, kept, place / folder.name)
@@ -181,13 +171,13 @@ def replace_files(folder: Path, new: Path | None, shelf: Path, assumed_step: int
     if new:
         _move(new, [NAME, *coming.files], folder)
     elif not any(path.is_symlink() or path.is_file() for path in folder.rglob("*")):
-        remove_folder(folder)
+        storage.remove_folder(folder)
     return place if kept else None
 
 
 def write_folder(folder: Path, write: Callable[[Path], object], shelf: Path) -> None:
     """`replace_files`, with what `write` puts into an empty folder."""
-    with scratch_for(folder) as draft:
+    with storage.scratch_for(folder) as draft:
         write(draft)
         seal(draft)
         replace_files(folder, draft, shelf)
