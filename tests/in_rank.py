@@ -23,5 +23,7 @@ def call(function, arguments):
 def run(folder, function, *arguments, ranks=1):
     """On CPU ranks, where the stack is imported already."""
     from nemo_distill.launch.launcher import Launcher
+    from nemo_distill.specs.layout import Layout
 
-    return Launcher(folder / "logs").on_ranks(*as_call(function, *arguments), "cpu", 1, ranks, lambda event: None)
+    layout = Layout("cpu", devices=ranks)
+    return Launcher(folder / "logs").on_ranks(*as_call(function, *arguments), layout, lambda event: None)

@@ -20,8 +20,9 @@ def booking(recipe: Recipe, memory: int) -> Options:
     given, devices, on_gpus = given_options(recipe), recipe.parallel.devices or 1, recipe.train.accelerator != "cpu"
     partition = given.get("partition") or recipe.slurm.partition
     kinds = slurm.nodes_of(str(partition) if partition else None)
-    kinds = {node for node in kinds if node.gpus >= devices * on_gpus} or kinds
-    cpus = min([_CPUS_A_RANK, *(node.cpus // max(devices, node.gpus * on_gpus) for node in kinds)])
+    if on_gpus:
+        kinds = {node for node in kinds if node.gpus >= devices} or kinds
+    cpus = min([_CPUS_A_RANK, *(node.cpus // (max(devices, node.gpus) if on_gpus else devices) for node in kinds)])
     options: Options = {}
     if not given.keys() & {"cpus-per-task", "cpus-per-gpu"} and not given.get("exclusive"):
         tasks = str(given.get("ntasks-per-node"))  # A single task starts all its node's ranks.
@@ -30,9 +31,7 @@ def booking(recipe: Recipe, memory: int) -> Options:
     if most > 1 and not given.keys() & {"mem", "mem-per-cpu", "mem-per-gpu"}:
         needed, usable = 1024 * math.ceil(memory / 2**30), int(most * (1 - _RESERVED))
         if memory >> 20 > most:
-            print(
-                f"warning: a node needs about {in_units(memory)} of main memory, and has {in_units(most << 20)}",
-                file=sys.stderr,
-            )
+            shortage = f"a node needs about {in_units(memory)} of main memory, and has {in_units(most << 20)}"
+            print(f"warning: {shortage}", file=sys.stderr)
         options["mem"] = f"{min(needed, usable)}M"
     return options

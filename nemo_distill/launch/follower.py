@@ -1,32 +1,13 @@
 """A task other than the first: it starts the ranks that the leader asks for, and passes their messages on."""
 
-import dataclasses
 from multiprocessing.connection import Connection, wait
 
-from nemo_distill.errors import DistillError, RunFailed
+from nemo_distill.errors import RunFailed
 from nemo_distill.launch.local import LocalRanks
-from nemo_distill.launch.messages import Call, Started
+from nemo_distill.launch.messages import Call, Shutdown, Started, StopRequested
 from nemo_distill.launch.rendezvous import join_leader
 from nemo_distill.launch.stopping import on_stop_signal
 from nemo_distill.launch.tasks import Task
-
-
-@dataclasses.dataclass(frozen=True)
-class Shutdown:
-    """The leader's last message: how the command ended, if not well."""
-
-    error: type[DistillError] | None
-
-
-@dataclasses.dataclass(frozen=True)
-class StopRequested:
-    """A follower got a signal."""
-
-
-def own_ranks(task: Task | None, call: Call) -> range:
-    each = call.nodes * call.devices // (task.count if task else 1)
-    first = each * task.number if task else 0
-    return range(first, first + each)
 
 
 def _obey(task: Task, leader: Connection) -> Shutdown:
@@ -45,17 +26,15 @@ def _obey(task: Task, leader: Connection) -> Shutdown:
                         if isinstance(order, StopRequested) and ranks:
                             ranks.ask_to_stop()
                         elif isinstance(order, Call):
-                            ranks = LocalRanks(order, own_ranks(task, order))
+                            ranks = LocalRanks(order, task)
                         elif order is None:  # The call is over.
                             if ranks:
                                 ranks.close()
                             leader.send(None)
-                    elif (
-                        ranks
-                        and connection in ranks.connections
-                        and not isinstance(message := ranks.receive(connection), Started)
-                    ):
-                        leader.send(message)
+                    elif ranks and connection in ranks.connections:
+                        message = ranks.receive(connection)
+                        if not isinstance(message, Started):
+                            leader.send(message)
     finally:
         if ranks:
             ranks.close()

@@ -1,9 +1,10 @@
-"""What passes between a launcher and its ranks."""
+"""What passes between a launcher and its ranks, and between the leader and its followers."""
 
 import dataclasses
 from pathlib import Path
 
 from nemo_distill.errors import DistillError
+from nemo_distill.specs.layout import Layout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,15 +14,18 @@ class Call:
     function: str
     """As `module:name`, so that the launcher need not import it."""
     arguments: bytes
-    accelerator: str
-    nodes: int
-    devices: int
+    layout: Layout
     rendezvous: str
     """Where the ranks find each other: a file's path, or `tcp://host:port`."""
-    log_stem: Path
+    logs: Path
+    can_stop: bool = False
+    """A signal asks the function to stop, and does not end it."""
     layers: str = "auto"
     precision: str = "auto"
     """These two, from the recipe, are needed before the stack is imported."""
+
+    def log(self, rank: int) -> Path:
+        return self.logs / f"{self.function.rpartition(':')[2]}-rank{rank}.log"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,3 +69,15 @@ class Failed:
     error: DistillError
     died: bool = False
     """The process ended without a word. Its peers' errors are then only echoes."""
+
+
+@dataclasses.dataclass(frozen=True)
+class StopRequested:
+    """A task got a signal."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Shutdown:
+    """The leader's last message: how the command ended, if not well."""
+
+    error: type[DistillError] | None

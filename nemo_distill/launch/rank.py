@@ -28,7 +28,7 @@ class _Notices(logging.Handler):
 
 
 def open_store(timeout: float = 300) -> Any:
-    """The store through which this rank finds the others, for which it waits `timeout` seconds."""
+    """The store through which this rank finds the others, for which it waits `timeout` seconds. Collective."""
     import torch.distributed
 
     dist: Any = torch.distributed
@@ -44,12 +44,12 @@ def _take_environment(call: Call, rank: int, given: dict[str, str]) -> None:
     for name in _INHERITED - given.keys():  # The program has unset it since an earlier run.
         os.environ.pop(name, None)
     os.environ.update(given)
-    places = {"RANK": rank, "LOCAL_RANK": rank % call.devices, "GROUP_RANK": rank // call.devices}
-    places |= {"WORLD_SIZE": call.nodes * call.devices, "LOCAL_WORLD_SIZE": call.devices}
+    places = {"RANK": rank, "LOCAL_RANK": rank % call.layout.devices, "GROUP_RANK": rank // call.layout.devices}
+    places |= {"WORLD_SIZE": call.layout.ranks, "LOCAL_WORLD_SIZE": call.layout.devices}
     os.environ.update({name: str(value) for name, value in places.items()} | {_RENDEZVOUS: call.rendezvous})
-    if call.nodes == 1 or call.rendezvous.startswith("tcp://127."):
+    if call.layout.nodes == 1 or call.rendezvous.startswith("tcp://127."):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if call.accelerator == "cpu":
+    if call.layout.accelerator == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     else:
         os.environ.update(gpu_environment(call.precision, os.environ))
@@ -82,7 +82,7 @@ def _compute_with(threads: int) -> None:
 
 def _work(call: Call, threads: int) -> object:
     logging.getLogger("nemo_distill").addHandler(_Notices(logging.WARNING))
-    if call.accelerator == "gpu":  # Only now: the stack may start CUDA, which does not survive a fork.
+    if call.layout.accelerator == "gpu":  # Only now: the stack may start CUDA, which does not survive a fork.
         from nemo_distill.portable.stack import import_stack
 
         import_stack(cpu=False, layers=call.layers)
@@ -99,13 +99,12 @@ def live(connection: Connection, server: int) -> NoReturn:
         listen_for_stop()
         connection.send(Started(os.getpid()))
         call, rank, threads, environment, folder, search_path = connection.recv()
-        log = f"{call.log_stem}-rank{rank}.log"
-        rank_io.connect(connection, log, rank)
+        rank_io.connect(connection, call.log(rank), rank)
         try:
             _take_environment(call, rank, environment)
             os.chdir(folder)
             sys.path += [entry for entry in search_path if entry and entry not in sys.path]
-            with open(log, "a") as file:
+            with call.log(rank).open("a") as file:
                 for stream in (sys.stdout, sys.stderr):
                     os.dup2(file.fileno(), stream.fileno())
             result = _work(call, threads)

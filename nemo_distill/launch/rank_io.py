@@ -1,4 +1,4 @@
-"""A rank's end of the line to its launcher."""
+"""A rank's end of the connection to its launcher."""
 
 import contextlib
 import os
@@ -19,11 +19,11 @@ TIMED_OUT = "It waited too long for another rank. If that one was only slow, rai
 _BEAT_SECONDS = 2
 
 _connection: Connection
-_log = ""
+_log: Path
 _sending = threading.Lock()
 
 
-def connect(connection: Connection, log: str, rank: int) -> None:
+def connect(connection: Connection, log: Path, rank: int) -> None:
     global _connection, _log
     _connection, _log = connection, log
     threading.Thread(target=_beat, args=(rank,), name="heartbeat", daemon=True).start()
@@ -63,10 +63,7 @@ def fail(error: BaseException) -> NoReturn:
     if not isinstance(error, DistillError):
         lines = f"{type(error).__name__}: {error}".strip().splitlines()
         summary = " ".join(lines[:1] + lines[1:][-1:])[:600]
-        advice = f"\n{TIMED_OUT}" * bool(re.search("timed out|timeout", summary, re.IGNORECASE))
-        error = (
-            full_disk(Path(_log).parent)
-            or full_disk(home())
-            or RunFailed(f"rank {os.environ['RANK']} failed: {summary}{advice}\nThe traceback is in {_log}")
-        )
+        advice = f"\n{TIMED_OUT}" if re.search("timed out|timeout", summary, re.IGNORECASE) else ""
+        failure = RunFailed(f"rank {os.environ['RANK']} failed: {summary}{advice}\nThe traceback is in {_log}")
+        error = full_disk(_log.parent) or full_disk(home()) or failure
     end(Failed(error))

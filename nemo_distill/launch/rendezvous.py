@@ -61,7 +61,7 @@ def _rendezvous_file(task: Task) -> Path:
 
 
 def await_followers(task: Task, timeout: float) -> dict[int, Connection]:
-    """The line to each other task, by its number."""
+    """The connection to each other task, by its number."""
     rendezvous_file, secret = _rendezvous_file(task), secrets.token_hex()
     followers: dict[int, Connection] = {}
     with socket.create_server((_own_address(task), 0), backlog=task.count) as listener:

@@ -55,9 +55,9 @@ class Server:
         return os.pread(self._output.fileno(), 1 << 20, 0).decode(errors="replace")
 
     def fork(self) -> Connection:
-        """The line to a new rank, which says `Started` once the stack is imported."""
+        """The connection to a new rank, which says `Started` once the stack is imported."""
         ours, theirs = socket.socketpair()
-        with theirs, contextlib.suppress(OSError):  # If the server is gone, the line's end will tell.
+        with theirs, contextlib.suppress(OSError):  # If the server is gone, the connection's end will tell.
             socket.send_fds(self._requests, [b"!"], [theirs.fileno()])
         return Connection(ours.detach())
 

@@ -17,13 +17,6 @@ _LONGEST_PAUSE = 30.0  # seconds between two questions to the controller
 _PATIENCE = 1800.0  # seconds without an answer from it
 
 
-@dataclasses.dataclass(frozen=True)
-class Ending:
-    state: str
-    exit_code: int
-    """The script's, as a shell gives it. It is 0 only if the job is COMPLETED."""
-
-
 def require_sbatch() -> None:
     if not shutil.which("sbatch"):
         raise BadInput("sbatch is not on PATH; submit from a login node of the cluster, or use --dry-run")
@@ -73,24 +66,26 @@ def nodes_of(partition: str | None) -> set[Node]:
 
 def _state(job: str) -> tuple[str, int] | None:
     """The job's state, and its script's exit code so far."""
-    if words := _ask("squeue", "--noheader", "--states=all", f"--jobs={job}", "--Format=state:40,exit_code:20"):
-        status = words[-1]
-    elif words := _ask("sacct", "--noheader", "-XP", f"--jobs={job}", "--format=state,exitcode"):
-        status = words[-1]  # The controller forgets a job minutes after its end.
-    else:
+    words = _ask("squeue", "--noheader", "--states=all", f"--jobs={job}", "--Format=state:40,exit_code:20")
+    # The controller forgets a job minutes after its end.
+    words = words or _ask("sacct", "--noheader", "-XP", f"--jobs={job}", "--format=state,exitcode")
+    if not words:
         return None
     # Either `code:signal`, or the two packed as by wait(2).
-    code, signal = map(int, status.split(":")) if ":" in status else divmod(int(status), 256)
+    code, signal = map(int, words[-1].split(":")) if ":" in words[-1] else divmod(int(words[-1]), 256)
     return words[0], (128 + signal % 128 if signal else code)
 
 
-def wait_for(job: str) -> Ending:
-    """Wait until the job has ended for good. A requeued job keeps its number, and is pending again."""
+def wait_for(job: str) -> tuple[str, int]:
+    """Wait until the job has ended for good. A requeued job keeps its number, and is pending again.
+
+    Gives its state, and its script's exit code as a shell gives it, which is 0 only if the job is COMPLETED.
+    """
     started = answered = time.monotonic()
     while time.monotonic() - answered < _PATIENCE:
         if found := _state(job):
             (state, code), answered = found, time.monotonic()
             if state in _ENDED:
-                return Ending(state, 0 if state == "COMPLETED" else code or 1)
+                return state, (0 if state == "COMPLETED" else code or 1)
         time.sleep(min(_LONGEST_PAUSE, 0.5 + (time.monotonic() - started) / 50))
     raise RunFailed(f"Slurm has said nothing of job {job} for {_PATIENCE / 60:.0f} minutes; it may still be running")

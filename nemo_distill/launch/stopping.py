@@ -20,7 +20,7 @@ def stop_at_once() -> None:
 
 @contextlib.contextmanager
 def on_stop_signal(react: Callable[[], None]) -> Iterator[None]:
-    """A second Ctrl-C does not wait. Other signals may come twice without anyone's wish."""
+    """A second Ctrl-C does not wait. Other signals may come twice for one stop request."""
     interrupted = False
 
     def handle(number: int, _frame: object) -> None:

@@ -5,15 +5,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nemo_distill.data.corpus import prepare_corpus
+from nemo_distill.data.corpus import Corpus, prepare_corpus
 from nemo_distill.data.forms import RowMaker
 from nemo_distill.data.survey import Survey, survey_of
 from nemo_distill.errors import Damaged
 from nemo_distill.launch.entrypoints import Entrypoint
 from nemo_distill.launch.launcher import Launcher, Listener
 from nemo_distill.plan.job import Job
-from nemo_distill.plan.plan import Plan, make_plan
+from nemo_distill.plan.models import ResolvedModels, resolve_models
+from nemo_distill.plan.plan import Plan, make_plan, row_maker
 from nemo_distill.plan.resources import MemoryCheck, require_disk
+from nemo_distill.plan.template_date import with_template_date
 from nemo_distill.recipe import Recipe
 from nemo_distill.report.terminal import Display
 from nemo_distill.runs.folder import RunFolder
@@ -35,6 +37,12 @@ class CommandContext:
             return survey_of(prepare_corpus(recipe.data, maker, self.display.tokenising))
 
         return make_plan(recipe, self.launcher, prepared, command)
+
+    def prepare_data(self, recipe: Recipe) -> tuple[Recipe, ResolvedModels, Corpus]:
+        """The recipe with its template's date, its models, and its data tokenised. Needs no layout."""
+        models = resolve_models(recipe, self.launcher)
+        recipe = with_template_date(recipe, row_maker(recipe, models))
+        return recipe, models, prepare_corpus(recipe.data, row_maker(recipe, models), self.display.tokenising)
 
     def require_resources(self, plan: Plan) -> None:
         require_disk(plan)
@@ -64,10 +72,8 @@ class CommandContext:
                     aside = run.set_aside(step)
                     self.display.warn(f"{found}. The run goes back to step {older[-1]}; you may delete {aside}.")
                 else:
-                    remedy = (
-                        f"there is no older checkpoint, so restore it, or remove {run.checkpoint(step)} to start anew"
-                    )
-                    raise Damaged.of(damage.file, damage.fault, remedy) from None
+                    remedy = f"restore it, or remove {run.checkpoint(step)} to start anew"
+                    raise Damaged.of(damage.file, damage.fault, f"there is no older checkpoint, so {remedy}") from None
 
     def run_single_process(self, label: str, function: Entrypoint, *arguments: object) -> Any:
         self.display.doing(label)
@@ -81,15 +87,7 @@ class CommandContext:
         listener: Listener | None = None,
         can_stop: bool = False,
     ) -> Any:
-        layout = job.layout
-        self.display.doing(f"Starting {layout}")
-        where = (layout.accelerator, layout.nodes, layout.devices)
-        return self.launcher.on_ranks(
-            function,
-            (job, *arguments),
-            *where,
-            listener or self.display,
-            can_stop,
-            layers=job.recipe.train.layers,
-            precision=job.recipe.train.precision,
-        )
+        """Run `function(job, *arguments)` on each of the job's ranks, and give the first rank's result."""
+        self.display.doing(f"Starting {job.layout}")
+        settings = {"can_stop": can_stop, "layers": job.recipe.train.layers, "precision": job.recipe.train.precision}
+        return self.launcher.on_ranks(function, (job, *arguments), job.layout, listener or self.display, **settings)

@@ -66,10 +66,8 @@ def _for_verify(recipe: Recipe) -> tuple[Recipe, Options]:
 
 def _with_options(recipe: Recipe, options: Options) -> Recipe:
     booked = recipe.model_copy(deep=True)
-    booked.slurm.options = {
-        **options,
-        **{name: value for name, value in recipe.slurm.options.items() if value is not None},
-    }
+    given = {name: value for name, value in recipe.slurm.options.items() if value is not None}
+    booked.slurm.options = {**options, **given}
     return booked
 
 
@@ -80,15 +78,15 @@ def for_cluster(recipe: Recipe, command: str = "run", cache_may_be_missing: bool
 
 def _end_as(job: str, logs: Path) -> None:
     try:
-        ending = slurm.wait_for(job)
+        state, code = slurm.wait_for(job)
     except KeyboardInterrupt:
         print(f"Job {job} goes on; `scancel {job}` stops it.", file=sys.stderr)
         raise
-    if ending.exit_code == Stopped.exit_code:
-        raise Stopped(f"Job {job} stopped early ({ending.state}). The same command goes on from what was saved.")
-    if ending.exit_code:
-        error = RunFailed(f"job {job} ended as {ending.state}, with exit code {ending.exit_code}; see {logs}")
-        error.exit_code = ending.exit_code
+    if code == Stopped.exit_code:
+        raise Stopped(f"Job {job} stopped early ({state}). The same command goes on from what was saved.")
+    if code:
+        error = RunFailed(f"job {job} ended as {state}, with exit code {code}; see {logs}")
+        error.exit_code = code
         raise error
     print(f"Job {job} is done.", file=sys.stderr)
 

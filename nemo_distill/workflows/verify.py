@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import json
 import math
 import shutil
@@ -35,7 +34,7 @@ from nemo_distill.workflows.context import CommandContext
 from nemo_distill.workflows.export import export_step
 from nemo_distill.workflows.run import start_training
 
-_HEAD_CHUNK = 24  # tokens, so that a twin's head walks several chunks
+_HEAD_CHUNK = 24  # tokens, so that a twin's head takes several chunks
 
 
 @dataclasses.dataclass
@@ -45,10 +44,6 @@ class _Trial:
     name: str
     jobs: list[Job]
     failure: str | None = None
-
-    @property
-    def precision(self) -> str:
-        return self.jobs[0].recipe.train.precision
 
 
 class _Quiet(Display):
@@ -104,8 +99,7 @@ def _train(trials: list[_Trial], ctx: CommandContext, display: Display) -> str |
     jobs = [job for trial in trials for job in trial.jobs]
     layout, train = jobs[0].layout, jobs[0].recipe.train
     try:
-        where = (layout.accelerator, layout.nodes, layout.devices)
-        ctx.launcher.on_ranks(Entrypoint.TRAIN_TWINS, (jobs,), *where, listener, layers=train.layers, precision="fp32")
+        ctx.launcher.on_ranks(Entrypoint.TRAIN_TWINS, (jobs,), layout, listener, layers=train.layers, precision="fp32")
     except RunFailed as error:
         failed = [owners[started[-1]]] if started else trials
         for trial in failed:
@@ -116,16 +110,17 @@ def _train(trials: list[_Trial], ctx: CommandContext, display: Display) -> str |
 
 
 def _checks(trial: _Trial, ctx: CommandContext) -> list[Check]:
+    precision = trial.jobs[0].recipe.train.precision
     if not trial.failure:
         try:
             if len(trial.jobs) == 1:
                 export_step(folder := RunFolder.of(trial.jobs[0].recipe), twins.STEPS, folder.path, ctx)
             function = Entrypoint.COMPARE_DROPOUT if len(trial.jobs) > 1 else Entrypoint.COMPARE
             errors = ctx.run_single_process("Comparing", function, *trial.jobs)
-            return [Check(trial.name, trial.precision, kind, *error) for kind, error in errors.items()]
+            return [Check(trial.name, precision, kind, *error) for kind, error in errors.items()]
         except RunFailed as error:
             trial.failure = str(error)
-    return [Check(trial.name, trial.precision, "run", math.nan, trial.failure)]
+    return [Check(trial.name, precision, "run", math.nan, trial.failure)]
 
 
 def _verify(cases: list[Case], scratch: Path, launcher: Launcher, display: Display) -> tuple[list[Check], str | None]:
@@ -154,9 +149,10 @@ def _print(checks: list[Check]) -> None:
         cell = f"{check.error:.0e}" if math.isfinite(check.error) else ""
         rows.setdefault((check.case, check.precision), {})[check.kind] = cell if check.passed else f"FAILED {cell}"
     print_table(("", "", *kinds), ((*key, *(cells.get(kind, "") for kind in kinds)) for key, cells in rows.items()))
-    for check in itertools.filterfalse(lambda check: check.passed, checks):
-        miss = f" is off by {check.error:.1e}, and may be by {check.limit:.0e}" * (check.kind != "run")
-        console().print(f"{check.name}{miss}: {check.detail}")
+    for check in checks:
+        if not check.passed:
+            miss = "" if check.kind == "run" else f" is off by {check.error:.1e}, and may be by {check.limit:.0e}"
+            console().print(f"{check.name}{miss}: {check.detail}")
 
 
 @contextlib.contextmanager
@@ -181,12 +177,11 @@ def verify(recipe: Recipe | None, overrides: Sequence[str], as_json: bool) -> No
         with _scratch() as scratch:
             launcher.logs = scratch / "logs"
             with Display(console(stderr=True)) as display:
-                cases = (
-                    [case_of(recipe, launcher, display.say)]
-                    if recipe
-                    else machine_cases(scratch, overrides, launcher, accelerator)
-                )
-                checks, layers = _verify(list(cases), scratch, launcher, display)
+                if recipe:
+                    cases = [case_of(recipe, launcher, display.say)]
+                else:
+                    cases = list(machine_cases(scratch, overrides, launcher, accelerator))
+                checks, layers = _verify(cases, scratch, launcher, display)
             failed = sum(not check.passed for check in checks)
             if as_json:
                 result = {"passed": not failed, "accelerator": accelerator, "layers": layers}

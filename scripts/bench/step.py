@@ -32,6 +32,7 @@ from nemo_distill.launch.hardware import gpus
 from nemo_distill.launch.launcher import Launcher
 from nemo_distill.plan.placement import accelerator_for, precision_for
 from nemo_distill.runs.folder import RunFolder
+from nemo_distill.specs.layout import Layout
 from nemo_distill.storage import remove_folder
 from nemo_distill.workflows.cache import fill_cache
 
@@ -156,7 +157,7 @@ def compare(given: argparse.Namespace, work: Path) -> None:
     precision = precision_for(recipe(), accelerator := accelerator_for(recipe()))
 
     def peer(function: str, *arguments: object) -> Any:
-        return launcher.on_ranks(f"peers:{function}", arguments, accelerator, 1, 1, print, precision=precision)
+        return launcher.on_ranks(f"peers:{function}", arguments, Layout(accelerator), print, precision=precision)
 
     def nemo(micro: int = 1, packed: bool = False) -> Any:
         for source, name in ((student, "student"), (teacher, "teacher")):
