@@ -4,6 +4,7 @@ Shapes: n tokens, v columns of this rank's logits.
 """
 
 import dataclasses
+import functools
 
 import torch
 from torch import Tensor
@@ -19,38 +20,28 @@ Terms = dict[str, Tensor]
 @dataclasses.dataclass(frozen=True)
 class ChunkConfig:
     shard: Shard
-    divergence: str
-    mix_weight: Tensor
-    """`beta` or `skew`."""
     temperature: float
     inv_temperature: Tensor | None
     """1 / temperature, unless that is 1."""
-    term_scale: float
+    mix_weight: Tensor
+    """`beta` or `skew`."""
+    divergence: str = "forward_kl"
+    term_scale: float = 1.0
     """T², or 1."""
-    dft: bool
-    compile: bool
+    dft: bool = False
+    compile: bool = False
 
     @classmethod
-    def forward_kl(cls, shard: Shard, device: torch.device, temperature: float, compile: bool) -> "ChunkConfig":
+    def of(cls, shard: Shard, device: torch.device, temperature: float, mix_weight: float = 0.5) -> "ChunkConfig":
         # Numbers are passed as tensors, so that one compiled pass serves all their values.
-        mix_weight, inv_temperature = (
-            torch.full((), value, dtype=torch.float32, device=device) for value in (0.5, 1 / temperature)
-        )
-        return cls(
-            shard,
-            "forward_kl",
-            mix_weight,
-            temperature,
-            None if temperature == 1 else inv_temperature,
-            1.0,
-            False,
-            compile,
-        )
+        scalar = functools.partial(torch.full, (), dtype=torch.float32, device=device)
+        return cls(shard, temperature, None if temperature == 1 else scalar(1 / temperature), scalar(mix_weight))
 
     def logsumexp(self, logits_nv: Tensor, unit_temperature: bool = False) -> Tensor:
-        return self.shard.log_summed(
-            tuned(passes.local_logsumexp, self.compile)(logits_nv, None if unit_temperature else self.inv_temperature)
-        )
+        """Each token's log-sum-exp over the whole vocabulary. Collective."""
+        inv_temperature = None if unit_temperature else self.inv_temperature
+        lse_n = tuned(passes.local_logsumexp, self.compile)(logits_nv, inv_temperature)
+        return lse_n if self.shard.group is None else self.shard.gathered(lse_n).logsumexp(0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,10 +82,9 @@ def _kl(config: ChunkConfig, p_nv: Tensor, q_nv: Tensor) -> tuple[Tensor, Tensor
     return p_lses.logsumexp(0), q_lses.logsumexp(0), (p.exp() * (p - q + within)).sum(0)
 
 
-def _divergence(
-    config: ChunkConfig, student_nv: Tensor, teacher_nv: Tensor, learns: bool
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+def _divergence(config: ChunkConfig, chunk: Chunk, teacher_nv: Tensor) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
     """Both log-sum-exps, the divergence unless the gradient's pass will give it, and the summed `grad_term`."""
+    student_nv, learns = chunk.student_nv, chunk.logits_weight_n is not None
     if config.divergence == "forward_kl" and passes.rows_stay_in_cache(student_nv):
         teacher_lse, student_lse, value_n = _kl(config, teacher_nv, student_nv)
         return student_lse, teacher_lse, value_n, torch.full_like(value_n, -1.0)
@@ -113,7 +103,7 @@ def _divergence(
 
 
 def dense_terms(config: ChunkConfig, chunk: Chunk, teacher_nv: Tensor | None) -> Terms:
-    """Each token's terms. If a gradient is wanted, it replaces the student's logits."""
+    """Each token's terms. If a gradient is wanted, it replaces the student's logits. Collective."""
     shard, student_nv, inv_temperature = config.shard, chunk.student_nv, config.inv_temperature
     terms: Terms = {}
     softmax_weight = student_nv.new_zeros(len(student_nv), dtype=torch.float32)
@@ -122,9 +112,7 @@ def dense_terms(config: ChunkConfig, chunk: Chunk, teacher_nv: Tensor | None) ->
     if teacher_nv is None:
         lse_n = config.logsumexp(student_nv)
     else:
-        lse_n, teacher_lse, value_n, grad_sum_n = _divergence(
-            config, student_nv, teacher_nv, chunk.logits_weight_n is not None
-        )
+        lse_n, teacher_lse, value_n, grad_sum_n = _divergence(config, chunk, teacher_nv)
         if chunk.logits_weight_n is not None:
             grad_weight = chunk.logits_weight_n * (config.term_scale / config.temperature)
             softmax_weight = -grad_weight * grad_sum_n
@@ -140,16 +128,10 @@ def dense_terms(config: ChunkConfig, chunk: Chunk, teacher_nv: Tensor | None) ->
             softmax_weight = softmax_weight + label_weight if inv_temperature is None else softmax_weight
 
     if chunk.logits_weight_n is not None:
+        name = None if teacher_nv is None else config.divergence
+        softmaxes = (student_nv, teacher_nv, lse_n, teacher_lse, inv_temperature)
         own_n = tuned(passes.write_gradient, config.compile)(
-            *(
-                None if teacher_nv is None else config.divergence,
-                student_nv,
-                teacher_nv,
-                lse_n,
-                teacher_lse,
-                inv_temperature,
-            ),
-            *(config.mix_weight, grad_weight, softmax_weight, unit_lse, label_weight, label_column),
+            name, *softmaxes, config.mix_weight, grad_weight, softmax_weight, unit_lse, label_weight, label_column
         )
         value_n = value_n if own_n is None else shard.summed(own_n)
     if value_n is not None:

@@ -1,4 +1,4 @@
-"""The fused head: both output layers, the loss and its gradients in one walk over chunks of tokens.
+"""The fused head: both output layers, the loss and its gradients in one loop over chunks of tokens.
 
 Shapes: N tokens, n of them in a chunk, h and H the student's and the teacher's hidden size, v rows of an output layer.
 With a `group`, each rank holds v consecutive rows of both output layers, and all N hidden states.
@@ -77,17 +77,19 @@ class _Layer(NamedTuple):
 
 
 class _ChunkedLoss:
-    """The buffers that all chunks mix_weight, and the gradients that they fill."""
+    """The buffers that all chunks share, and the gradients that they fill."""
 
     def __init__(
         self,
         config: ChunkConfig,
         student: _Layer,
         teacher: _Layer | SparseTargets | None,
+        top: tuple[int, bool] | None,
+        metrics: bool,
         most: int,
         main_grad: Tensor | None,
     ) -> None:
-        self._config, self._student, self._teacher = config, student, teacher
+        self._config, self._student, self._teacher, self._top, self._metrics = config, student, teacher, top, metrics
         shard, tokens = config.shard, len(student.hidden)
         longest = max((part.stop - part.start for part in chunks(tokens, most)), default=0)
         self._student_buffer = shard.buffer(student.hidden, longest)
@@ -106,15 +108,7 @@ class _ChunkedLoss:
             self.weight_grad = student.weight.new_empty(student.weight.shape, dtype=dtype)
             self.weight_grad[shard.width if tokens else 0 :] = 0
 
-    def step(
-        self,
-        part: slice,
-        labels_N: Tensor | None,
-        on_logits_N: Tensor,
-        on_lm_N: Tensor | None,
-        top: tuple[int, bool] | None,
-        metrics: bool,
-    ) -> Terms:
+    def step(self, part: slice, labels_N: Tensor | None, on_logits_N: Tensor, on_lm_N: Tensor | None) -> Terms:
         config, shard, teacher = self._config, self._config.shard, self._teacher
         hidden_nh, weight_vh = self._student.hidden[part], self._student.weight[: shard.width]
         learns = self.hidden_grad is not None or self.weight_grad is not None
@@ -126,13 +120,13 @@ class _ChunkedLoss:
         )
         if isinstance(teacher, _Layer):
             teacher_nv = shard.logits(teacher.hidden[part], teacher.weight, self._teacher_buffer)
-            terms = metric_terms(config, chunk, teacher_nv) if metrics else {}
-            if top:
-                terms |= sparse.sparse_terms(config, chunk, sparse.top_targets(config, teacher_nv, *top))
+            terms = metric_terms(config, chunk, teacher_nv) if self._metrics else {}
+            if self._top:
+                terms |= sparse.sparse_terms(config, chunk, sparse.top_targets(config, teacher_nv, *self._top))
             else:
                 terms |= dense_terms(config, chunk, teacher_nv)
         elif teacher is not None:
-            terms = {"agreement": agreement(config, chunk, teacher[part].likeliest())} if metrics else {}
+            terms = {"agreement": agreement(config, chunk, teacher[part].likeliest())} if self._metrics else {}
             terms |= sparse.sparse_terms(config, chunk, teacher[part])
         else:
             terms = dense_terms(config, chunk, None)
@@ -182,7 +176,7 @@ def distillation_loss(
         divergence, temperature, scale_by_temperature, beta, skew, top_k, renormalize: as in a recipe's `loss.logits`.
         logits_weight, lm_weight, dft: the terms' weights, and `loss.lm.dft`.
         vocab_size: ids from here on are padding. Default: the rows of the narrower output layer.
-        group: the ranks over which the vocabulary is split.
+        group: the ranks over which the vocabulary is split. The call is then collective.
         reduce_hidden_grad: sum the hidden states' gradient over `group`. Turn it off if the caller's graph does that.
         metrics: also give `teacher_ce` and `agreement`.
         chunk_size: the most tokens whose logits exist at once.
@@ -219,30 +213,22 @@ def distillation_loss(
         arguments.check_targets(targets, divergence, tokens, vocab_size)
 
     compile = rows * student_weight.shape[1] >= WORTH_COMPILING if compile is None else compile
-    config = ChunkConfig.forward_kl(shard, device, temperature if has_teacher else 1.0, compile)
-    config = dataclasses.replace(
-        config,
-        divergence=divergence,
-        mix_weight=config.mix_weight.fill_(beta if divergence == "jsd" else skew),
-        term_scale=temperature**2 if scale_by_temperature else 1.0,
-        dft=dft,
-    )
+    term_scale = temperature**2 if scale_by_temperature else 1.0
+    config = ChunkConfig.of(shard, device, temperature if has_teacher else 1.0, beta if divergence == "jsd" else skew)
+    config = dataclasses.replace(config, divergence=divergence, term_scale=term_scale, dft=dft, compile=compile)
+    top = (min(top_k, vocab_size), renormalize) if top_k else None
     most = chunk_size or chunk_tokens(rows, student_hidden)
-    chunked = _ChunkedLoss(config, _Layer(student_hidden, student_weight), teacher, most, main_grad)
+    chunked = _ChunkedLoss(config, _Layer(student_hidden, student_weight), teacher, top, metrics, most, main_grad)
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        weights_N = (
-            torch.ones(tokens, dtype=torch.float32, device=device) if token_weights is None else token_weights.float()
-        )
-        weights_N = weights_N if labels is None else weights_N * (labels >= 0)
+        if token_weights is None:
+            token_weights = torch.ones(tokens, dtype=torch.float32, device=device)
+        weights_N = token_weights.float() if labels is None else token_weights.float() * (labels >= 0)
         on_logits_N, on_lm_N = weights_N * logits_weight, weights_N * lm_weight
-        top = (min(top_k, vocab_size), renormalize) if top_k else None
-        found = [
-            chunked.step(part, labels, on_logits_N, on_lm_N if uses_lm else None, top, metrics)
-            for part in chunks(tokens, most)
-        ]
-        names = ["logits"] * has_teacher + ["lm", "student_ce"] * (labels is not None)
+        found = [chunked.step(part, labels, on_logits_N, on_lm_N if uses_lm else None) for part in chunks(tokens, most)]
+        names = ["logits"] if has_teacher else []
+        names += ["lm", "student_ce"] if labels is not None else []
         if metrics and has_teacher:
-            names += ["agreement"] + ["teacher_ce"] * (labels is not None and targets is None)
+            names += ["agreement", "teacher_ce"] if labels is not None and targets is None else ["agreement"]
         terms = {name: torch.cat([item[name] for item in found] or [weights_N]) for name in names}
         total = (on_logits_N * terms.get("logits", 0.0) + on_lm_N * terms.get("lm", 0.0)).sum()
         if chunked.hidden_grad is not None and reduce_hidden_grad:

@@ -47,7 +47,7 @@ class Shard:
         return logits_nv
 
     def gathered(self, values: Tensor) -> Tensor:
-        """Every rank's `values`, stacked."""
+        """Every rank's `values`, stacked. Collective."""
         if self.group is None:
             return values[None]
         parts = [torch.empty_like(values) for _ in range(self.group.size())]
@@ -59,21 +59,18 @@ class Shard:
             dist.all_reduce(values, group=self.group)
         return values
 
-    def log_summed(self, values: Tensor) -> Tensor:
-        return values if self.group is None else self.gathered(values).logsumexp(0)
-
     def columns(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Valid columns for `ids`, and which of the ids are really here. A negative id is nowhere."""
         local = ids.long() - self.start
         return local.clamp(0, self.width - 1), (local >= 0) & (local < self.real)
 
     def picked(self, logits_nv: Tensor, ids_nk: Tensor) -> Tensor:
-        """The logits of `ids`, wherever they are, in fp32."""
+        """The logits of `ids`, wherever they are, in fp32. Collective."""
         columns, here = self.columns(ids_nk)
         return self.summed(torch.where(here, logits_nv.gather(1, columns).float(), 0.0))
 
     def top(self, values_nv: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The k largest values of the whole vocabulary in fp32, largest first, and their ids."""
+        """The k largest values of the whole vocabulary in fp32, largest first, and their ids. Collective."""
         values, ids = values_nv.max(1, keepdim=True) if k == 1 else values_nv.topk(min(k, self.width))
         values, ids = values.float(), ids + self.start
         if (short := k - values.shape[1]) > 0:

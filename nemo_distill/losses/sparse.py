@@ -50,7 +50,7 @@ class SparseTargets:
 
 
 def top_targets(config: ChunkConfig, teacher_nv: Tensor, k: int, renormalize: bool = False) -> SparseTargets:
-    """The k likeliest tokens. Overwrites the logits."""
+    """The k likeliest tokens. Overwrites the logits. Collective."""
     top_nk, ids_nk = config.shard.top(teacher_nv, k)
     ids_nk = torch.where(top_nk > -torch.inf, ids_nk, -1)
     top_nk = passes.scaled(top_nk, config.inv_temperature)
@@ -68,7 +68,7 @@ def sampled_targets(config: ChunkConfig, teacher_nv: Tensor, k: int, uniform_n: 
 
     Token i is drawn with probability min(1, p_i / τ) and weighs max(p_i, τ), with τ such that there are k draws. So
     the likeliest tokens are kept exactly, and the others are drawn at even steps of τ along their cumulative mass.
-    Overwrites the logits.
+    Overwrites the logits. Collective.
     """
     shard = config.shard
     top_nk, ids_nk = shard.top(teacher_nv, k)
@@ -125,13 +125,9 @@ def _term(config: ChunkConfig, buckets: Tensor, teacher_nk: Tensor, targets: Spa
 
 
 def sparse_terms(config: ChunkConfig, chunk: Chunk, targets: SparseTargets) -> Terms:
-    """Each token's terms. If a gradient is wanted, it replaces the student's logits."""
-    shard, student_nv, inv_temperature, labels_n = (
-        config.shard,
-        chunk.student_nv,
-        config.inv_temperature,
-        chunk.labels_n,
-    )
+    """Each token's terms. If a gradient is wanted, it replaces the student's logits. Collective."""
+    shard, inv_temperature = config.shard, config.inv_temperature
+    student_nv, labels_n = chunk.student_nv, chunk.labels_n
     ids_nk, teacher_nk = targets.indices, targets.logprobs.float().masked_fill(targets.indices < 0, -torch.inf)
     if targets.kind == "cross_entropy":
         ids_nk, mass_nk = _merged(ids_nk.contiguous(), teacher_nk.exp())
@@ -165,9 +161,9 @@ def sparse_terms(config: ChunkConfig, chunk: Chunk, targets: SparseTargets) -> T
         label_column = torch.where(is_label_nk.any(1), -1, labels_n - shard.start).int()
         if inv_temperature is None:
             softmax_weight, unit_lse = softmax_weight + label_weight * (rest_n - unit_lse).exp(), None
+    softmaxes = (student_nv, None, rest_n, None, inv_temperature)  # The teacher's part is in `gradient_nk`.
     tuned(passes.write_gradient, config.compile)(
-        *(None, student_nv, None, rest_n, None, inv_temperature),
-        *(config.mix_weight, None, softmax_weight, unit_lse, label_weight, label_column),
+        None, *softmaxes, config.mix_weight, None, softmax_weight, unit_lse, label_weight, label_column
     )
     shard.add(student_nv, ids_nk, gradient_nk)
     return terms

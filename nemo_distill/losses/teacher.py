@@ -27,10 +27,10 @@ def teacher_targets(
 ) -> dict[str, Tensor]:
     """`indices`, `logprobs` and `rest` of the k likeliest tokens, or of k draws if `uniform` [N] is given.
 
-    With `labels`, also `teacher_ce`. With no tokens, nothing.
+    With `labels`, also `teacher_ce`. With no tokens, nothing. Collective.
     """
     shard, found = Shard.of(len(weight_vH), vocab_size, group), []
-    config = ChunkConfig.forward_kl(shard, hidden_NH.device, temperature, compile=False)
+    config = ChunkConfig.of(shard, hidden_NH.device, temperature)
     most = chunk_tokens(len(weight_vH), hidden_NH) // (1 if uniform is None else 2)  # Draws need fp64 sums.
     buffer = shard.buffer(hidden_NH, min(most, len(hidden_NH)))
     for part in chunks(len(hidden_NH), most):
