@@ -163,10 +163,10 @@ def draw(chart: Chart) -> str:
     for line in lines:
         style = f"{line.style} level" if line.is_level else line.style
         marks += [f'<g class="{style}">', *(_level(line, y) if line.is_level else _curve(line, chart, x, y)), "</g>"]
-        legend.append(
-            f"<li>{swatch(style)}<span>{escape(line.label)}</span><b>{chart.text(line.points[-1][1])}</b></li>"
-        )
-    notes = ["log scale"] * y.logarithmic + ["× not finite"] * (len(values) < sum(len(line.points) for line in lines))
+        last = chart.text(line.points[-1][1])
+        legend.append(f"<li>{swatch(style)}<span>{escape(line.label)}</span><b>{last}</b></li>")
+    notes = ["log scale"] if y.logarithmic else []
+    notes += ["× not finite"] if len(values) < sum(len(line.points) for line in lines) else []
     title = escape(chart.title)
     return (
         f"<figure><figcaption><span>{title}</span><small>{' · '.join(notes)}</small></figcaption>"

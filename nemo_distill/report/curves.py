@@ -23,9 +23,13 @@ _TERMS = {
 }
 
 
+def in_channel(row: Row, channel: str | None) -> Row:
+    """A row's metrics of one channel, or without a channel its own."""
+    return row if channel is None else row.get("channels", {}).get(channel, {})
+
+
 def _points(rows: list[Row], key: str, channel: str | None, convert: Callable[[float], float] = float) -> list[Point]:
-    parts = rows if channel is None else [row.get("channels", {}).get(channel, {}) for row in rows]
-    return [(row["step"], convert(part[key])) for row, part in zip(rows, parts, strict=True) if key in part]
+    return [(row["step"], convert(part[key])) for row in rows if key in (part := in_channel(row, channel))]
 
 
 def _training_chart(runs: list[Snapshot], title: str, key: str, channel: str | None = None) -> Chart:
@@ -90,7 +94,7 @@ def channels_by_size(runs: list[Snapshot]) -> list[str]:
 
 
 def channel_charts(runs: list[Snapshot], channels: list[str]) -> list[Chart]:
-    """For each channel, the training loss and the first validation figure that the most runs have."""
+    """For each channel, the training loss and the first validation metric that the most runs have."""
     having = runs_by_measure(runs)
     measure = max(having, key=lambda measure: len(having[measure]), default=None)
     charts = [_validation_chart(runs, measure, f"{name}: {measure.label}", name) for name in channels if measure]

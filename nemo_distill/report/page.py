@@ -13,7 +13,6 @@ from nemo_distill.report.charts import MOST_POINTS, Chart, draw, swatch
 from nemo_distill.report.snapshot import Snapshot, snapshots
 from nemo_distill.report.verdict import Figure, Measure, verdict
 from nemo_distill.runs.folder import RunFolder
-from nemo_distill.runs.metrics import Row
 from nemo_distill.storage import write_file
 
 _ABSENT = '<span class="absent">–</span>'
@@ -35,7 +34,7 @@ def is_report(file: Path) -> bool:
 def _page(runs: list[Snapshot]) -> str:
     title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs compared")
     thinned = any(len(run.train) > MOST_POINTS for run in runs)
-    band = " Lines are means over neighbouring steps, and bands reach their extremes." * thinned
+    band = " Lines are means over neighbouring steps, and bands reach their extremes." if thinned else ""
     sections = (
         _section("Verdict", _verdict_note(runs), _tiles(runs[0]) if len(runs) == 1 else _verdicts(runs)),
         _differences(runs),
@@ -90,13 +89,14 @@ def _name(run: Snapshot) -> str:
 
 def _status(run: Snapshot, named: bool) -> str:
     steps = run.record.steps
-    if run.is_finished:
+    if run.record.exported_step == steps:
         state = f'<span class="state finished">Finished at step {steps:,}</span>'
     else:
-        state = f'<span class="state">At step {run.step:,} of {steps:,}</span>'
+        step = max((rows[-1]["step"] for rows in (run.train, run.validation) if rows), default=0)
+        state = f'<span class="state">At step {step:,} of {steps:,}</span>'
     tokens = sum(row.get("target_tokens", 0) for row in run.train)
     trained = f"<span>{tokens:,} target tokens</span>" if tokens else ""
-    return f"<li>{f'<b>{_name(run)}</b>' * named}{state}{trained}<code>{escape(str(run.path))}</code></li>"
+    return f"<li>{f'<b>{_name(run)}</b>' if named else ''}{state}{trained}<code>{escape(str(run.path))}</code></li>"
 
 
 def _verdict_note(runs: list[Snapshot]) -> str:
@@ -115,9 +115,8 @@ def _figure(figure: Figure) -> str:
     """The newest value, and under it what it is to be held against."""
     context = [f"from {figure.before}" if figure.after else "before training"] if figure.before else []
     context += [f"teacher {figure.teacher}"] if figure.teacher else []
-    return (
-        f"<b>{escape(figure.after or figure.before)}</b>{''.join(f'<small>{escape(part)}</small>' for part in context)}"
-    )
+    under = "".join(f"<small>{escape(part)}</small>" for part in context)
+    return f"<b>{escape(figure.after or figure.before)}</b>{under}"
 
 
 def _tiles(run: Snapshot) -> str:
@@ -131,7 +130,7 @@ def _verdicts(runs: list[Snapshot]) -> str:
     labels: list[str] = []
     for column in sorted(columns, key=len, reverse=True):
         place = 0
-        for label in column:  # A figure that few runs have goes after the one that it follows in theirs.
+        for label in column:  # A metric that few runs have goes after the one that it follows in theirs.
             if label not in labels:
                 labels.insert(place, label)
             place = labels.index(label) + 1
@@ -155,16 +154,12 @@ def _differences(runs: list[Snapshot]) -> str:
 
 
 def _channel_cell(run: Snapshot, measure: Measure, channel: str) -> str:
-    def part(row: Row) -> Row:
-        return dict(row.get("channels", {}).get(channel, {}))
-
     first, last = run.validation[0], run.validation[-1]
-    if measure.key not in part(last):
+    if measure.key not in (part := curves.in_channel(last, channel)):
         return _ABSENT
-    before = measure.text(part(first), measure.key) if first["step"] == 0 else ""
-    after = measure.text(part(last), measure.key) if last["step"] else ""
+    before = curves.in_channel(first, channel) if first["step"] == 0 else {}
+    cell = _figure(measure.figure(before, part if last["step"] else {}, part))
     note = measure.note(last).strip()
-    cell = _figure(Figure("", before, after, measure.text(part(last), measure.teacher_key)))
     return cell + (f"<small>{escape(note)}</small>" if note else "")
 
 
@@ -173,15 +168,15 @@ def _channels(runs: list[Snapshot]) -> str:
     rows = [
         [
             escape(channel),
-            *[_name(run)] * (len(runs) > 1),
+            *([_name(run)] if len(runs) > 1 else []),
             f"{part.get('target_tokens', 0):,}",
             *(_channel_cell(run, measure, channel) if run in having[measure] else _ABSENT for measure in having),
         ]
         for channel in channels
         for run in runs
-        if run.validation and (part := run.validation[-1].get("channels", {}).get(channel))
+        if run.validation and (part := curves.in_channel(run.validation[-1], channel))
     ]
-    head = ["Channel", *["Run"] * (len(runs) > 1), "Validation tokens", *(measure.label for measure in having)]
+    head = ["Channel", *(["Run"] if len(runs) > 1 else []), "Validation tokens", *(each.label for each in having)]
     charted = channels[: curves.MOST_CHANNELS]
     note = f"The charts show the largest {len(charted)} of {len(channels):,}." if charted != channels else ""
     table = _table(head, rows, "figures") if rows else ""
@@ -189,5 +184,5 @@ def _channels(runs: list[Snapshot]) -> str:
 
 
 def _recipe(run: Snapshot, opened: bool) -> str:
-    summary = "recipe.yaml" if opened else _name(run)
-    return f"<details{' open' * opened}><summary>{summary}</summary><pre>{escape(run.recipe_text)}</pre></details>"
+    attribute, summary = (" open", "recipe.yaml") if opened else ("", _name(run))
+    return f"<details{attribute}><summary>{summary}</summary><pre>{escape(run.recipe_text)}</pre></details>"

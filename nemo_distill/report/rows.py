@@ -28,14 +28,13 @@ def show_data(corpus: Corpus, tokenizer: Tokenizer, show: int, as_json: bool) ->
     if as_json:
         print(json.dumps({name: split.statistics for name, split in splits.items()}))
     else:
-        console.print(_counts(splits), *[""] * bool(corpus.warnings))
+        console.print(_counts(splits), *([""] if corpus.warnings else []))
     for warning in corpus.warnings:
         _print(console, Text(printable(f"warning: {warning}"), "yellow"))
-    if as_json:
+    if as_json or show <= 0:
         return
-    if show > 0:
-        console.print(Text.assemble("\nTargets stand in ", (f"{_OPEN}double brackets{_CLOSE}", _TARGET_STYLE), "."))
-    for source, row, length in itertools.islice(_rows_in_turn(corpus.train), max(show, 0)):
+    console.print(Text.assemble("\nTargets stand in ", (f"{_OPEN}double brackets{_CLOSE}", _TARGET_STYLE), "."))
+    for source, row, length in itertools.islice(_rows_in_turn(corpus.train), show):
         for text in _row(source, row, length, tokenizer):
             _print(console, text)
 

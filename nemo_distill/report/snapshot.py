@@ -23,14 +23,6 @@ class Snapshot:
     train: list[Row]
     validation: list[Row]
 
-    @property
-    def step(self) -> int:
-        return max((rows[-1]["step"] for rows in (self.train, self.validation) if rows), default=0)
-
-    @property
-    def is_finished(self) -> bool:
-        return self.record.exported_step == self.record.steps
-
 
 def _snapshot(folder: RunFolder, index: int) -> Snapshot:
     record, rows, recipe = folder.record(), folder.metrics.rows(), folder.path / "recipe.yaml"

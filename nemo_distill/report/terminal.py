@@ -120,8 +120,8 @@ class Display:
 
     def _validation(self, row: Row) -> None:
         labels = _VALIDATION | ({"kl": f"KL (from {row['kl_from']})"} if "kl_from" in row else {})
-        figures = "  ".join(f"{label} {row[name]:.4f}" for name, label in labels.items() if name in row)
-        self.say(f"Validation at step {row['step']}:  {figures}")
+        metrics = "  ".join(f"{label} {row[name]:.4f}" for name, label in labels.items() if name in row)
+        self.say(f"Validation at step {row['step']}:  {metrics}")
 
     def __enter__(self) -> "Display":
         self._bars.start()

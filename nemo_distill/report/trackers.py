@@ -6,7 +6,7 @@ import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from typing import Protocol, Self
+from typing import Self
 
 from nemo_distill.errors import BadInput, Stopped
 from nemo_distill.launch.stopping import Interrupted
@@ -28,16 +28,10 @@ def scalars(row: Row) -> dict[str, float]:
     groups |= {f"{row['split']}_channels/{name}": part for name, part in row.get("channels", {}).items()}
     return {
         f"{group}/{name}" + (f"_from_{sources[name]}" if sources.get(name) else ""): value
-        for group, figures in groups.items()
-        for name, value in figures.items()
+        for group, metrics in groups.items()
+        for name, value in metrics.items()
         if name != "step" and isinstance(value, int | float)
     }
-
-
-class _Tracker(Protocol):
-    def write(self, step: int, values: dict[str, float]) -> None: ...
-
-    def close(self, failed: bool) -> None: ...
 
 
 class _TensorBoard:
@@ -113,12 +107,12 @@ class Trackers:
     """
 
     def __init__(self, recipe: Recipe, folder: RunFolder, done: int) -> None:
-        self._wanted: dict[str, Callable[[], _Tracker]] = {}
+        self._wanted: dict[str, Callable[[], _TensorBoard | _WeightsAndBiases]] = {}
         if options := recipe.logging.wandb:  # First, so that nothing is open when it refuses.
             self._wanted["Weights & Biases"] = lambda: _WeightsAndBiases(options, recipe, folder, done)
         if recipe.logging.tensorboard:
             self._wanted["TensorBoard"] = lambda: _TensorBoard(folder, done)
-        self._open: dict[str, _Tracker] = {}
+        self._open: dict[str, _TensorBoard | _WeightsAndBiases] = {}
         self._failed: set[str] = set()
 
     def __enter__(self) -> Self:

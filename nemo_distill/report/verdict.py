@@ -1,4 +1,4 @@
-"""Whether it worked: a run's headline figures, as text for the terminal and the page."""
+"""Whether it worked: a run's headline metrics, as text for the terminal and the page."""
 
 import dataclasses
 import math
@@ -44,13 +44,13 @@ def perplexity(cross_entropy: float) -> float:
 
 
 def sparse_note(source: str | None) -> str:
-    """What follows the name of a figure whose row has `kl_from` or `logits_from`."""
+    """What follows the name of a metric whose row has `kl_from` or `logits_from`."""
     return f" (from {_SPARSE_SOURCES.get(source, source)})" if source else ""
 
 
 @dataclasses.dataclass(frozen=True)
 class Measure:
-    """A figure of the validation rows, and how it is shown."""
+    """A metric of the validation rows, and how it is shown."""
 
     label: str
     key: str
@@ -58,8 +58,12 @@ class Measure:
     is_share: bool = False
     convert: Callable[[float], float] = float
 
-    def text(self, row: Row, key: str) -> str:
-        return (percent if self.is_share else number)(self.convert(row[key])) if key in row else ""
+    def figure(self, before: Row, after: Row, last: Row) -> Figure:
+        """The student's values in `before` and `after`, and the teacher's in `last`."""
+        shown = percent if self.is_share else number
+        sources = ((before, self.key), (after, self.key), (last, self.teacher_key))
+        cells = (shown(self.convert(row[key])) if key in row else "" for row, key in sources)
+        return Figure(self.label + self.note(last), *cells)
 
     def note(self, row: Row) -> str:
         return sparse_note(row.get("kl_from")) if self.key == "kl" else ""
@@ -93,7 +97,7 @@ def _size(record: Record) -> list[Figure]:
 
 
 def _gap_closed(before: Row, after: Row) -> list[Figure]:
-    """The share of the way from the starting student to the teacher, in the first figure in which it was behind."""
+    """The share of the way from the starting student to the teacher, in the first metric in which it was behind."""
     for name, key, goal in (
         ("cross-entropy", "student_ce", after.get("teacher_ce")),
         ("squared error", "mse", after.get("teacher_mse")),
@@ -114,13 +118,5 @@ def verdict(record: Record, validation_rows: list[Row]) -> list[Figure]:
     before = next((row for row in validation_rows if row.get("step") == 0), {})
     last = validation_rows[-1] if validation_rows else {}
     after = {} if last is before else last
-    figures = [
-        Figure(
-            measure.label + measure.note(last),
-            measure.text(before, measure.key),
-            measure.text(after, measure.key),
-            measure.text(last, measure.teacher_key),
-        )
-        for measure in measures(record, last)
-    ]
+    figures = [measure.figure(before, after, last) for measure in measures(record, last)]
     return _size(record) + figures + _gap_closed(before, after)
