@@ -16,17 +16,8 @@ from nemo_distill.workflows import distill
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-
-class Work(enum.StrEnum):
-    run = "run"
-    cache = "cache"
-
-
-class JobWork(enum.StrEnum):
-    run = "run"
-    cache = "cache"
-    verify = "verify"
-
+Work = enum.StrEnum("Work", ["run", "cache"])
+JobWork = enum.StrEnum("JobWork", ["run", "cache", "verify"])
 
 RecipeFile = Annotated[
     Path, typer.Argument(metavar="RECIPE", help="A recipe's YAML file, or a run folder.", show_default=False)

@@ -43,7 +43,7 @@ class LayoutConstraints:
             train, rounds = self.recipe.train, layout.pipeline if layout.virtual_pipeline else 1
             if train.global_batch_size % (unit := train.micro_batch_size * layout.data * rounds):
                 near = round_up(train.global_batch_size, unit)
-                interleaved = f" × {rounds} interleaved stages" * (rounds > 1)
+                interleaved = f" × {rounds} interleaved stages" if rounds > 1 else ""
                 yield (
                     f"train.global_batch_size={train.global_batch_size} is not a multiple of train.micro_batch_size="
                     f"{train.micro_batch_size} × {layout.data} data-parallel ranks{interleaved}; use {near}"
@@ -77,10 +77,8 @@ class LayoutConstraints:
 
     def require(self, layout: Layout, resize: bool) -> None:
         if problem := self.problem(layout):
-            near = [
-                (dataclasses.replace(item, devices=layout.devices) if resize else item)
-                for item in self.nearest(layout, resize)
-            ]
+            # Only `resize` changes the devices, and then the recipe leaves them unset.
+            near = [dataclasses.replace(item, devices=layout.devices) for item in self.nearest(layout, resize)]
             choices = [text for item in near if (text := item.overrides_from(layout))][:3]
             raise BadInput("\n  ".join([problem + (". The nearest layouts that work:" if choices else ""), *choices]))
 

@@ -34,7 +34,7 @@ def _ranks_memory(plan: Plan) -> int:
     layout = plan.layout
     own = _GPU_RANK if layout.accelerator == "gpu" else _CPU_RANK + sum(plan.memory().values())
     # Stages differ in size, hence the margin.
-    copy = checkpoint_size(plan) / layout.ranks * (1.25 if layout.pipeline > 1 else 1) * plan.constraints.trains
+    copy = checkpoint_size(plan) / layout.ranks * (1.25 if layout.pipeline > 1 else 1) if plan.constraints.trains else 0
     return round(layout.devices * (own + copy))
 
 
@@ -53,10 +53,10 @@ def host_memory(plan: Plan) -> int:
 def run_size(plan: Plan) -> int:
     """The most that the run folder holds: the checkpoints, one being written, and the exports."""
     recipe, size = plan.recipe, 2 if plan.recipe.train.precision == "bf16" else 4
-    checkpoint, exports = checkpoint_size(plan), plan.models.student.arch.parameters * size * (1 + recipe.export.hf)
+    exports = plan.models.student.arch.parameters * size * (2 if recipe.export.hf else 1)
     saves = ceil_div(plan.steps or 10, recipe.train.save_every or 1)
-    kept = min(saves, recipe.train.keep_checkpoints)
-    return kept * checkpoint + max(checkpoint * (saves > kept), exports)
+    kept, checkpoint = min(saves, recipe.train.keep_checkpoints), checkpoint_size(plan)
+    return kept * checkpoint + max(checkpoint if saves > kept else 0, exports)
 
 
 def cache_size(plan: Plan) -> int | None:
@@ -118,9 +118,8 @@ class MemoryCheck:
         plan, layout = self.plan, self.plan.layout
         leaner = plan.recipe.model_copy(deep=True)
         leaner.train.micro_batch_size, leaner.train.recompute = 1, "full"
-        lean = dataclasses.replace(
-            plan, recipe=leaner, constraints=dataclasses.replace(plan.constraints, recipe=leaner)
-        )
+        constraints = dataclasses.replace(plan.constraints, recipe=leaner)
+        lean = dataclasses.replace(plan, recipe=leaner, constraints=constraints)
         options = [(self, ""), (dataclasses.replace(self, plan=lean), " train.micro_batch_size=1 train.recompute=full")]
         sizes = [layout]
         while layout.accelerator == "gpu" and sizes[-1].ranks < 512:

@@ -26,9 +26,8 @@ def with_template_date(recipe: Recipe, maker: RowMaker) -> Recipe:
         return recipe
     folder, cache = RunFolder.of(recipe), recipe.teacher and recipe.teacher.cache
     recorded = cache and TeacherCache(Path(cache.path), {}).recorded()
-    day, made_next = (
-        (recorded.get("template_date"), [Path(cache.path) / "cache.json"]) if cache and recorded else (None, [])
-    )
+    day = recorded.get("template_date") if recorded else None
+    made_next = [Path(cache.path) / "cache.json"] if cache and recorded else []
     if has_progress(folder):
         stored = folder.last_recipe().data
         day = stored.template_date if "template_date" in stored.model_fields_set else day

@@ -108,9 +108,8 @@ class RunFolder:
     def record(self) -> Record:
         stored = read_versioned(self.path / "run.json", FORMAT)
         stored |= {owner: stored[owner] and Architecture(**stored[owner]) for owner in ("student", "teacher")}
-        return Record(
-            **{field.name: stored[field.name] for field in dataclasses.fields(Record) if field.name in stored}
-        )
+        known = {field.name for field in dataclasses.fields(Record)}
+        return Record(**{name: value for name, value in stored.items() if name in known})
 
     def write_record(self, record: Record) -> None:
         fields: dict[str, Any] = {

@@ -14,7 +14,7 @@ Row = dict[str, Any]
 
 
 def as_json_text(row: Row, indent: int | None = None) -> str:
-    """JSON has no NaN or infinity, so such a figure is null."""
+    """JSON has no NaN or infinity, so such a value is null."""
     return json.dumps(json.loads(json.dumps(row), parse_constant=lambda _: None), indent=indent)
 
 

@@ -46,27 +46,20 @@ def _facts(plan: Plan, memory: MemoryCheck) -> Iterator[tuple[str, object]]:
     yield "Layout", f"{plan.layout}, {train.precision}"
     if plan.constraints.trains:
         each = train.global_batch_size // (train.micro_batch_size * plan.layout.data)
-        yield (
-            "Batch",
-            f"{train.global_batch_size} × {recipe.data.seq_length} tokens; "
-            f"a rank takes {each} × {train.micro_batch_size} sequences (gradient accumulation × micro-batch)",
-        )
-        tokens = plan.steps and plan.steps * train.global_batch_size * recipe.data.seq_length
-        yield (
-            "Length",
-            f"{about * bool(train.epochs)}{plan.steps:,} step{'s' * (plan.steps != 1)}, up to {tokens:,} tokens"
-            if tokens
-            else f"{train.epochs} epochs",
-        )
+        share = f"a rank takes {each} × {train.micro_batch_size} sequences (gradient accumulation × micro-batch)"
+        yield "Batch", f"{train.global_batch_size} × {recipe.data.seq_length} tokens; {share}"
+        if plan.steps:
+            steps = f"{about if train.epochs else ''}{plan.steps:,} step{'' if plan.steps == 1 else 's'}"
+            yield "Length", f"{steps}, up to {plan.steps * train.global_batch_size * recipe.data.seq_length:,} tokens"
+        else:
+            yield "Length", f"{train.epochs} epochs"
         yield "Disk", f"up to {in_units(run_size(plan))} in {recipe.output_dir}"
     if cache := plan.teacher.cache:
         size, state = cache_size(plan), "" if cache.recorded() else "; to be filled by `nemo-distill cache`"
         yield "Teacher cache", f"{about + in_units(size) if size else 'of unknown size'} in {cache.path}{state}"
     parts, assumed = plan.memory(), "" if memory.is_known else " (a GPU of 80 GiB is assumed)"
-    yield (
-        "Memory of a rank",
-        f"{in_units(sum(parts.values()))} of {in_units(memory.capacity(plan.layout))} usable{assumed}",
-    )
+    needed, usable = in_units(sum(parts.values())), in_units(memory.capacity(plan.layout))
+    yield "Memory of a rank", f"{needed} of {usable} usable{assumed}"
     yield from ((f"  {name}", in_units(size)) for name, size in parts.items())
     yield "Memory of a node", f"{in_units(host_memory(plan))} of main memory"
 
@@ -78,11 +71,8 @@ def _sources(plan: Plan) -> Iterator[tuple[str, ...]]:
         seen = round(train.epochs * plan.survey.sequences)
     for source in plan.survey.sources:
         passes = seen and source.share and source.sequences and seen * source.share / source.sequences
-        yield (
-            source.name,
-            f"{about}{source.tokens:,}" if source.tokens else "unknown",
-            f"{about}{passes:.3g}" if passes else "unknown",
-        )
+        tokens = f"{about}{source.tokens:,}" if source.tokens else "unknown"
+        yield source.name, tokens, f"{about}{passes:.3g}" if passes else "unknown"
 
 
 def check(recipe: Recipe, command: str, gpu_gibibytes: float | None) -> None:
