@@ -46,9 +46,8 @@ class TeacherCache:
         return int(self.settings["data"][split]["sequences"])
 
     def shard_size(self, split: str) -> int:
-        return max(
-            1, min(_SHARD_TOKENS // int(self.settings["data"]["seq_length"]), self.sequences(split) // _FEWEST_SHARDS)
-        )
+        by_tokens = _SHARD_TOKENS // int(self.settings["data"]["seq_length"])
+        return max(1, min(by_tokens, self.sequences(split) // _FEWEST_SHARDS))
 
     def shard_count(self, split: str) -> int:
         return ceil_div(self.sequences(split), self.shard_size(split))
@@ -82,11 +81,8 @@ class TeacherCache:
             raise BadInput(f"teacher.cache.path: {self.path} holds no cache; fill it with `nemo-distill cache RECIPE`")
         unknown = [f"data.{split}" for split in SPLITS if split not in self.settings["data"]]
         unknown += ["teacher.weights"] * (self.settings["teacher"]["weights"] is None)
-        changes = [
-            describe_change(key, before, now)
-            for key, (before, now) in differences([_comparable(record["settings"]), _comparable(self.settings)]).items()
-            if not is_among(key, unknown)
-        ]
+        differing = differences([_comparable(record["settings"]), _comparable(self.settings)])
+        changes = [describe_change(key, *pair) for key, pair in differing.items() if not is_among(key, unknown)]
         if changes:
             remedy = "Give another teacher.cache.path and run `nemo-distill cache`, or undo the change."
             if "template_date" not in record and ".content: " in "".join(changes):
@@ -140,8 +136,7 @@ class TeacherCache:
         shard, index = divmod(sequence.number, self.shard_size(split))
         with safetensors.safe_open(self._file(split, shard), "numpy") as file:
             start, end = [0, *file.get_tensor("ends").tolist()][index : index + 2]
-            words = (
-                file.get_slice("entries")[start:end] if end > start else np.empty((0, self.settings["k"]), np.uint32)
-            )
+            none = np.empty((0, self.settings["k"]), np.uint32)
+            words = file.get_slice("entries")[start:end] if end > start else none
             found = entries.decode(words, self.settings["tokenizer"]["size"])
             return found | ({"teacher_ce": file.get_slice("teacher_ce")[start:end]} if split == "validation" else {})

@@ -1,6 +1,7 @@
 """The commands and their arguments. Each imports its workflow when it runs, after the recipe has been read."""
 
 import enum
+import functools
 import json
 import shlex
 from pathlib import Path
@@ -19,14 +20,11 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 Work = enum.StrEnum("Work", ["run", "cache"])
 JobWork = enum.StrEnum("JobWork", ["run", "cache", "verify"])
 
-RecipeFile = Annotated[
-    Path, typer.Argument(metavar="RECIPE", help="A recipe's YAML file, or a run folder.", show_default=False)
-]
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Such as optim.lr=3e-4; values are YAML.", show_default=False),
-]
+_argument = functools.partial(typer.Argument, show_default=False)
+RecipeFile = Annotated[Path, _argument(metavar="RECIPE", help="A recipe's YAML file, or a run folder.")]
+Run = Annotated[Path, _argument(metavar="RUN", help="A run folder.")]
+_OVERRIDES = _argument(metavar="[KEY=VALUE]...", help="Such as optim.lr=3e-4; values are YAML.")
+Overrides = Annotated[list[str] | None, _OVERRIDES]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Command = Annotated[Work, typer.Option(help="The work in question: training, or filling the teacher's cache.")]
 
@@ -37,12 +35,11 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+
+
 @app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
+def _options(version: Annotated[bool, _VERSION] = False) -> None:
     """Distil a GPT-style teacher into a small student, on NeMo, Megatron-Core and ModelOpt."""
 
 
@@ -78,9 +75,7 @@ def check(
 
 @app.command()
 def verify(
-    recipe: Annotated[
-        str | None, typer.Argument(metavar="[RECIPE]", help="Default: each layout that this machine allows.")
-    ] = None,
+    recipe: Annotated[str | None, _argument(metavar="[RECIPE]", help="Default: each layout that fits here.")] = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
@@ -152,9 +147,7 @@ def evaluate(
     run: Run,
     overrides: Overrides = None,
     as_json: AsJson = False,
-    prompt: Annotated[
-        list[str] | None, typer.Option(help="A prompt for both models to continue; may be repeated.")
-    ] = None,
+    prompt: Annotated[list[str] | None, typer.Option(help="For both models to continue; may be repeated.")] = None,
     samples: Annotated[int, typer.Option(min=0, help="Without --prompt, how many to take from the data.")] = 3,
     new_tokens: Annotated[int, typer.Option(min=1, help="The length of a continuation.")] = 32,
 ) -> None:
@@ -178,10 +171,8 @@ def export(
 
 @app.command()
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.", show_default=False)],
-    to: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Default: the run's report.html; for several, ./report.html.")
-    ] = None,
+    runs: Annotated[list[Path], _argument(metavar="RUN...", help="Run folders.")],
+    to: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: report.html, in the run or here.")] = None,
 ) -> None:
     """Write one HTML page on a run, or on several side by side."""
     from nemo_distill.report.page import is_report, write_report

@@ -22,12 +22,7 @@ from nemo_distill.portable.layers import block_spec
 from nemo_distill.specs.architecture import CONFIG_FIELDS, Architecture
 from nemo_distill.specs.gpt_fields import is_unsupported
 
-_STOCK_SPECS = (
-    "default_layer_spec",
-    "transformer_engine_layer_spec",
-    "local_layer_spec",
-    "transformer_engine_full_layer_spec",
-)
+_STOCK_SPECS = [f"{kind}_layer_spec" for kind in ("default", "local", "transformer_engine", "transformer_engine_full")]
 
 
 def gpt_config_fields() -> list[str]:

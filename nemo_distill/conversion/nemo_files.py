@@ -33,10 +33,8 @@ def _stored_dtype(checkpoint: Path) -> torch.dtype:
 
 
 def named_tensors(gpt: Any) -> Tensors:
-    return {
-        name.removeprefix(f"0/{weights.PREFIX}"): entry.data.detach()
-        for name, entry in weights.sharded_tensors([gpt]).items()
-    }
+    entries = weights.sharded_tensors([gpt]).items()
+    return {name.removeprefix(f"0/{weights.PREFIX}"): entry.data.detach() for name, entry in entries}
 
 
 def read_tensors(checkpoint: Path, arch: Architecture, key: str) -> Tensors:
@@ -64,9 +62,8 @@ def write_weights(folder: Path, arch: Architecture, tensors: Tensors, where: str
     assert parameters.keys() == tensors.keys(), parameters.keys() ^ tensors.keys()
     for name, parameter in parameters.items():
         if parameter.shape != tensors[name].shape:
-            raise BadInput(
-                f"{where}: {name} is {list(tensors[name].shape)}, but its config says {list(parameter.shape)}"
-            )
+            found, wanted = list(tensors[name].shape), list(parameter.shape)
+            raise BadInput(f"{where}: {name} is {found}, but its config says {wanted}")
         parameter.data = tensors[name].to(dtype).contiguous()
     entries = gpt.sharded_state_dict(weights.PREFIX, metadata=checkpoint_files.METADATA).values()
     blocks = [block for entry in entries for piece in checkpoint_files.pieces_of(entry) for block in _split(piece)]

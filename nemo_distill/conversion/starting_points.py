@@ -28,9 +28,8 @@ def initialise(arch: Architecture, seed: int, folder: Path) -> None:
     """Random weights are drawn whole, so that they are the same in every layout."""
     torch.manual_seed(seed)
     tensors = nemo_files.named_tensors(whole_gpt(arch, torch.float32, initialise=True))
-    nemo_files.write_weights(
-        folder, arch, tensors | ({OUTPUT: _new_head(arch, seed)} if arch.num_labels else {}), "student"
-    )
+    head = {OUTPUT: _new_head(arch, seed)} if arch.num_labels else {}
+    nemo_files.write_weights(folder, arch, tensors | head, "student")
 
 
 def derive(

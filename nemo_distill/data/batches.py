@@ -66,9 +66,8 @@ def _averaging_weights(sequences: list[Sequence], average: str) -> dict[Hashable
 
 def _stacked(arrays: list[Array], filler: float) -> Array:
     width = max(array.shape[1] for array in arrays)
-    return np.concatenate(
-        [np.pad(item, ((0, 0), (0, width - item.shape[1])), constant_values=filler) for item in arrays]
-    )
+    padded = [np.pad(item, ((0, 0), (0, width - item.shape[1])), constant_values=filler) for item in arrays]
+    return np.concatenate(padded)
 
 
 @dataclasses.dataclass
@@ -87,18 +86,14 @@ class Batcher:
     def micro_batches(self, sequences: list[Sequence | None], count: int) -> list[MicroBatch]:
         """This rank's `count` micro-batches of a global batch, which may be short, and have gaps."""
         size = self.micro_batch_size
-        groups = [
-            [sequence for sequence in sequences[start : start + size] if sequence]
-            for start in range(0, count * self.dp_size * size, size)
-        ]
+        starts = range(0, count * self.dp_size * size, size)
+        groups = [[sequence for sequence in sequences[start : start + size] if sequence] for start in starts]
         lengths = np.reshape([sum(sequence.length for sequence in group) for group in groups], (count, -1))
         needed = lengths.max(1) if self.ranks_in_step else lengths[:, self.dp_rank]
         present = [sequence for group in groups for sequence in group]
         weights = {} if self.average == "token" else _averaging_weights(present, self.average)
-        return [
-            self._micro_batch(group, self.padded_length(int(tokens)), weights)
-            for group, tokens in zip(groups[self.dp_rank :: self.dp_size], needed, strict=True)
-        ]
+        own = zip(groups[self.dp_rank :: self.dp_size], needed, strict=True)
+        return [self._micro_batch(group, self.padded_length(int(tokens)), weights) for group, tokens in own]
 
     def padded_length(self, tokens: int) -> int:
         step = int(np.lcm(_LENGTH_STEP if tokens > _LENGTH_STEP else 8, self.length_multiple))
@@ -126,11 +121,8 @@ class Batcher:
         positions = np.arange(length) - np.repeat(cu_seqlens[:-1], spans)
         positions[used:] = 0
         target_indices = np.flatnonzero(labels != NO_TARGET)
-        per_target: PerTarget = {
-            "labels": labels[target_indices],
-            "weights": scale[target_indices],
-            "channels": channels[target_indices],
-        }
+        per_token: dict[str, Array] = {"labels": labels, "weights": scale, "channels": channels}
+        per_target: PerTarget = {name: values[target_indices] for name, values in per_token.items()}
         if classes := [segment.class_target for segment in segments if segment.class_target is not None]:
             per_target["classes"] = np.stack(classes)
         return MicroBatch(tokens, positions, cu_seqlens.tolist(), target_indices, per_target, used)

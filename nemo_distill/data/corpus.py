@@ -114,11 +114,8 @@ def _split(name: str, sources: list[PackedRows], own_files: bool, data: Data) ->
             statistics["skipped_rows"] += without_targets
         if not len(source):
             total = f"{len(source.rows) + without_targets:,} rows"
-            causes = [
-                f"\n  {finding.sentence(notice, source.name, total)}"
-                for notice, finding in source.rows.findings.items()
-                if notice is not Notice.NO_TARGET
-            ]
+            findings = [item for item in source.rows.findings.items() if item[0] is not Notice.NO_TARGET]
+            causes = [f"\n  {finding.sentence(notice, source.name, total)}" for notice, finding in findings]
             raise BadInput(
                 f"data.{name}: nothing is left of {source.name}: {without_targets} rows have no "
                 f"answer or text, and {len(source.rows)} have no target within data.seq_length={data.seq_length}; "

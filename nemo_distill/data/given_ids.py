@@ -110,16 +110,12 @@ def given_ids(reading: Reading, vocab_size: int, is_classified: bool) -> list[La
         reading.used -= {"position_ids", "seq_lengths", "seq_start_id"}  # What the row brings is for the whole of it.
         documents[:] = 0
     places = np.flatnonzero(kept)
-    return [
-        Labelled(
-            tokens[part],
-            labels[part],
-            None if (mask[part] == (mask[part] > 0)).all() else mask[part],
-            has_labels or not mask[part][1:].all(),
-            None if len(part) == count else part,
-        )
-        for part in np.split(places, np.flatnonzero(np.diff(documents[places])) + 1)
-    ]
+    found = []
+    for part in np.split(places, np.flatnonzero(np.diff(documents[places])) + 1):
+        weights = None if (mask[part] == (mask[part] > 0)).all() else mask[part]
+        is_masked, where = has_labels or not mask[part][1:].all(), None if len(part) == count else part
+        found.append(Labelled(tokens[part], labels[part], weights, is_masked, where))
+    return found
 
 
 def _seem_shifted(tokens: Array, labels: Array) -> bool:

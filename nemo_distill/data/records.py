@@ -23,16 +23,10 @@ _OTHER_NAMES = {"query", "response", "conversation", "chosen_messages", "rejecte
 _OTHER_NAMES |= {"functions", "seq_start_id", "answer_start_idx", "length", "token_type_ids"}
 _READ = ROW_FIELDS | _OTHER_NAMES
 # Ways to say the same thing. Naming a column for one of them in `fields` chooses it over the others.
+_PAIR = {"prompt", "completion", "instruction", "input", "output", "query"}
+_CHATS = {"messages"}, {"conversations"}, {"conversation", "chosen_messages"}
 _ALTERNATIVES = (
-    (
-        {"text"},
-        {"messages"},
-        {"conversations"},
-        {"conversation", "chosen_messages"},
-        {"prompt", "completion", "instruction", "input", "output", "query"},
-        {"input_ids"},
-        {"segments"},
-    ),
+    ({"text"}, *_CHATS, _PAIR, {"input_ids"}, {"segments"}),
     ({"prompt"}, {"instruction", "input"}, {"query"}),
     ({"completion"}, {"output"}, {"response"}, {"chosen"}),
 )

@@ -45,9 +45,8 @@ def _share_of_rows(count: Callable[[Path], int], path: Path, _line: int, records
 
 def is_files(source: Source) -> bool:
     """Whether a source is a file, a glob or a folder of files, rather than a dataset or a Megatron prefix."""
-    return not (
-        source.path.startswith((HUB, BUILTIN)) or _is_prefix(source) or tables.is_saved_dataset(Path(source.path))
-    )
+    is_elsewhere = source.path.startswith((HUB, BUILTIN))
+    return not (is_elsewhere or _is_prefix(source) or tables.is_saved_dataset(Path(source.path)))
 
 
 def _is_prefix(source: Source) -> bool:

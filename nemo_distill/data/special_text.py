@@ -21,11 +21,8 @@ _PRIVATE_USE = 0x100000
 class SpecialText:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._tokens = {
-            number: token
-            for number, token in tokenizer.pretrained.added_tokens_decoder.items()
-            if token.special and token.content.strip()
-        }
+        added = tokenizer.pretrained.added_tokens_decoder.items()
+        self._tokens = {number: token for number, token in added if token.special and token.content.strip()}
         texts = [token.content for token in self._tokens.values()]
         self._aliases = {text: chr(_PRIVATE_USE + index) + text[1:] for index, text in enumerate(texts)}
         self._spelt = re.compile(any_of(set(texts) - {THINK, THOUGHT}))  # A row means these as the tokens.

@@ -11,12 +11,8 @@ from nemo_distill.specs.architecture import Architecture
 from nemo_distill.storage import write_json
 from nemo_distill.transformers_import import transformers
 
-_SWITCHES = (
-    "do_sample",
-    "num_beams",
-    "use_cache",
-    "return_dict_in_generate",
-)  # Other settings are valid only by these.
+# Other settings are valid only by these.
+_SWITCHES = ("do_sample", "num_beams", "use_cache", "return_dict_in_generate")
 _NOT_CARRIED = {
     *(*TOKEN_IDS, "decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id", "transformers_version"),
     # These choose how to compute, and the two versions of transformers take different values.
@@ -118,6 +114,5 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
     if tokenizer.is_fast and "auto_map" not in settings:
         of_class = {name: getattr(tokenizer, name) for name in ("padding_side", "truncation_side")}
         inputs = [name for name in tokenizer.model_input_names if name != "token_type_ids"]  # `generate` refuses them.
-        write_json(
-            file, settings | of_class | {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": inputs}
-        )
+        plain = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": inputs}
+        write_json(file, settings | of_class | plain)

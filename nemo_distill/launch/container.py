@@ -68,9 +68,8 @@ def mounts(recipe: Recipe, command: str = "run") -> list[str]:
     """As `source:target`. Each path of the recipe keeps its name, so that the recipe means the same inside."""
     given = [_given(mount) for mount in recipe.slurm.mounts]
     covered = [Path(target) for _, target, *_ in given]
-    needed = {
-        form for path in (*written_folders(recipe), *_read_paths(recipe, command)) for form in (path, path.resolve())
-    }
+    paths = (*written_folders(recipe), *_read_paths(recipe, command))
+    needed = {form for path in paths for form in (path, path.resolve())}
     own = []
     for path in sorted(needed):
         if path == Path("/"):

@@ -54,9 +54,7 @@ def skew_reverse_kl(student: Tensor, teacher: Tensor, alpha: Tensor) -> tuple[Te
     return value, value - alpha * s * (s / m)
 
 
-DIVERGENCES = {
-    divergence.__name__: divergence for divergence in (forward_kl, reverse_kl, jsd, skew_kl, skew_reverse_kl)
-}
+DIVERGENCES = {function.__name__: function for function in (forward_kl, reverse_kl, jsd, skew_kl, skew_reverse_kl)}
 
 
 def log_softmax(logits: Tensor) -> Tensor:

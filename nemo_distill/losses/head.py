@@ -192,9 +192,8 @@ def distillation_loss(
         raise ValueError("give teacher_hidden with teacher_weight, or targets in their place")
     if labels is None and (uses_lm or not has_teacher):
         raise ValueError("labels are needed for the lm term, and where there is no teacher")
-    arguments.check_settings(
-        divergence, beta, skew, temperature=temperature, top_k=top_k, vocab_size=vocab_size, chunk_size=chunk_size
-    )
+    positive = {"temperature": temperature, "top_k": top_k, "vocab_size": vocab_size, "chunk_size": chunk_size}
+    arguments.check_settings(divergence, beta, skew, **positive)
     arguments.check_layer("student", student_hidden, student_weight, tokens)
     arguments.check_per_token(tokens, labels=labels, token_weights=token_weights)
     arguments.check_main_grad(main_grad, student_weight)

@@ -64,9 +64,8 @@ def divergence_sums(
 ) -> tuple[Tensor, Tensor]:
     """This rank's part of each token's divergence, and of its summed `grad_term`."""
     student = _log_probabilities(student_nv, inv_temperature, student_lse)
-    value, grad_term = DIVERGENCES[name](
-        student, _log_probabilities(teacher_nv, inv_temperature, teacher_lse), mix_weight
-    )
+    teacher = _log_probabilities(teacher_nv, inv_temperature, teacher_lse)
+    value, grad_term = DIVERGENCES[name](student, teacher, mix_weight)
     return value.sum(1), grad_term.sum(1)
 
 
@@ -93,9 +92,8 @@ def write_gradient(
     student = _log_probabilities(student_nv, inv_temperature, student_lse)
     gradient, value_n = softmax_weight[:, None] * exp(student), None
     if name is not None and teacher_nv is not None and teacher_lse is not None and grad_weight is not None:
-        value, grad_term = DIVERGENCES[name](
-            student, _log_probabilities(teacher_nv, inv_temperature, teacher_lse), mix_weight
-        )
+        teacher = _log_probabilities(teacher_nv, inv_temperature, teacher_lse)
+        value, grad_term = DIVERGENCES[name](student, teacher, mix_weight)
         gradient = gradient + grad_weight[:, None] * grad_term
         if name == "forward_kl" and not rows_stay_in_cache(student_nv):
             # Summed directly, the logits would be needed until the row's end, and the compiler would copy them.

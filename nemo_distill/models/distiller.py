@@ -5,7 +5,7 @@ hidden-state term needs from before the last stage. Shapes: n targets, h a hidde
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import torch
 from megatron.core.models.gpt import GPTModel
@@ -51,9 +51,8 @@ def _projection(student: TransformerConfig, teacher: TransformerConfig, seed: in
     if student.hidden_size == teacher.hidden_size:
         return nn.Identity()
     projection = nn.Linear(student.hidden_size, teacher.hidden_size, dtype=student.params_dtype)
-    weight = (
-        torch.randn(projection.weight.shape, generator=seeded(seed, f"projection.{number}")) * student.init_method_std
-    )
+    weight = torch.randn(projection.weight.shape, generator=seeded(seed, f"projection.{number}"))
+    weight *= student.init_method_std
     projection.load_state_dict({"weight": weight, "bias": torch.zeros_like(projection.bias)})
     for parameter in projection.parameters():
         parameter.sequence_parallel = student.sequence_parallel  # type: ignore[attr-defined]
@@ -62,20 +61,11 @@ def _projection(student: TransformerConfig, teacher: TransformerConfig, seed: in
 
 class Distiller(DistillationModel, GPTModel):
     @classmethod
-    def of(
-        cls,
-        student: GPTModel,
-        teacher: GPTModel | None,
-        pairs: list[Hidden],
-        slots: Slots,
-        is_classifier: bool,
-        seed: int,
-    ) -> "Distiller":
+    def of(cls, student: GPTModel, teacher: GPTModel | None, pairs: list[Hidden], slots: Slots, seed: int) -> Self:
         """`student` itself becomes the distiller."""
-        model: Distiller = cls.convert(student)
+        model: Self = cls.convert(student)
         model.modify(teacher or nn.Module(), criterion={})
-        model._pairs, model._slots = pairs, slots
-        model._is_classifier, model._has_teacher = is_classifier, teacher is not None
+        model._pairs, model._slots, model._has_teacher = pairs, slots, teacher is not None
         if model.post_process and teacher is not None:
             made = [_projection(model.config, teacher.config, seed, number) for number in range(len(pairs))]
             model.projections = nn.ModuleList(made)
@@ -110,14 +100,10 @@ class Distiller(DistillationModel, GPTModel):
             states |= {slot: own.new_zeros(*own.shape[:2], self._slots[slot]) for slot in absent}
             return torch.cat([states[slot] for slot in self._slots], -1)
         pairs = []
-        for pair, projection in (
-            zip(self._pairs, self.projections, strict=True) if self._pairs and self.training else ()
-        ):
-            ours, theirs = (
-                states[slot].squeeze(1)[batch.sharded_indices]
-                for slot in ((STUDENT, pair.student), (TEACHER, pair.teacher))
-            )
-            pairs.append((projection(ours), theirs.detach()))
+        for number, pair in enumerate(self._pairs if self.training else ()):
+            ours = states[STUDENT, pair.student].squeeze(1)[batch.sharded_indices]
+            theirs = states[TEACHER, pair.teacher].squeeze(1)[batch.sharded_indices]
+            pairs.append((self.projections[number](ours), theirs.detach()))
         teacher = self._final(self.teacher_model, states[TEACHER, ""], batch) if with_teacher else None
         return Outputs(self._final(self, states[STUDENT, ""], batch), teacher, pairs)
 
@@ -130,7 +116,7 @@ class Distiller(DistillationModel, GPTModel):
 
     def _final(self, gpt: GPTModel, hidden: Tensor, batch: PackedBatch) -> FinalStates:
         # Each tensor rank's part of the vocabulary adds to the gradient. A classifier's head is whole on each.
-        group, partial = self.pg_collection.tp, not self._is_classifier
+        group, partial = self.pg_collection.tp, not self.config.arch.num_labels
         if self.config.sequence_parallel:
             hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=partial, group=group)
         hidden = hidden.squeeze(1).index_select(0, batch.target_indices)

@@ -62,17 +62,9 @@ def _leave_empty(weight: Tensor) -> None:
 
 
 def rank_config(
-    arch: Architecture,
-    dtype: torch.dtype,
-    layout: Layout,
-    vocab_rows: int,
-    initialise: bool = False,
-    recomputes: bool = False,
+    arch: Architecture, dtype: torch.dtype, layout: Layout, vocab_rows: int, initialise: bool = False
 ) -> llm.GPTConfig:
-    """The config of a model that runs in `layout`, with `vocab_rows` rows in its embedding.
-
-    Layers find the Architecture as its `arch`. `recomputes`: whole layers run again in the backward pass.
-    """
+    """The config of a model in `layout`, with `vocab_rows` rows in its embedding. Layers read its `arch`."""
     fused, experts = has_transformer_engine(), bool(arch.num_moe_experts)
     settings: dict[str, Any] = {
         "transformer_layer_spec": block_spec,
@@ -95,8 +87,7 @@ def rank_config(
         "moe_grouped_gemm": fused and experts and dtype == torch.bfloat16,
         "moe_router_load_balancing_type": "none",  # Our router has these two terms in its own form.
         "moe_z_loss_coeff": None,
-        # A recomputed layer gets its weights back without their attributes, and then reports no gradient for them.
-        "gradient_accumulation_fusion": not recomputes,
+        "gradient_accumulation_fusion": True,
         "apply_query_key_layer_scaling": False,  # for fp16 alone; Transformer Engine refuses it otherwise
     }
     # Compiled, dropout draws other masks, and may keep other tensors when a layer is recomputed.
@@ -135,11 +126,8 @@ class OutputWeight(nn.Module):
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
         name = f"{prefix}weight"
         if self._is_classifier:  # whole on every tensor rank
-            return {
-                name: make_sharded_tensor_for_checkpoint(
-                    self.weight, prefix.removesuffix("output_layer.") + CLASSIFIER_KEY
-                )
-            }
+            key = prefix.removesuffix("output_layer.") + CLASSIFIER_KEY
+            return {name: make_sharded_tensor_for_checkpoint(self.weight, key)}
         return {} if self.weight is None else {name: make_tp_sharded_tensor_for_checkpoint(self.weight, name)}
 
 

@@ -1,5 +1,6 @@
 """A model's tensors and Megatron's distributed checkpoints: loading with every tensor accounted for."""
 
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -55,11 +56,8 @@ def _require_match(checkpoint: Path, sharded: Sharded, key: str, vocab_size: int
     everyone: list[Any] = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(everyone, own)
     needed = {name: value for part in everyone for name, value in part.items()}
-    stored = {
-        name: tuple(tensor.global_shape)
-        for name, tensor in stored_tensors(checkpoint).items()
-        if name.startswith(PREFIX)
-    }
+    described = stored_tensors(checkpoint).items()
+    stored = {name: tuple(tensor.global_shape) for name, tensor in described if name.startswith(PREFIX)}
 
     def fits(name: str) -> bool:
         shape, is_vocabulary = needed[name]
@@ -67,9 +65,7 @@ def _require_match(checkpoint: Path, sharded: Sharded, key: str, vocab_size: int
         return bool(found[1:] == shape[1:] and found[0] >= vocab_size if is_vocabulary else found == shape)
 
     # NeMo's own distillation leaves its projection in the student's checkpoint.
-    extra = [
-        name for name in stored.keys() - needed.keys() if "_loss_modules" not in name and "_extra_state" not in name
-    ]
+    extra = [name for name in stored.keys() - needed.keys() if not re.search("_loss_modules|_extra_state", name)]
     problems = {
         "lacks the tensors": needed.keys() - stored.keys(),
         "has tensors that the model has no place for:": extra,

@@ -10,8 +10,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from nemo_distill.losses import HeadOutput
-from nemo_distill.losses.balance import nemo_factors
-from nemo_distill.losses.hidden import hidden_term
+from nemo_distill.losses.hidden import hidden_term, nemo_factors
 from nemo_distill.models.distiller import FinalStates, Outputs, Targets
 from nemo_distill.models.packed_batch import PackedBatch
 from nemo_distill.objectives.metrics import MetricSums
@@ -56,11 +55,10 @@ class Objective(abc.ABC):
 
         metrics.count_targets(channels)
         per_token = torch.zeros_like(weights)
-        for name, term, factor, is_on in (
-            ("logits_loss", head.logits, on_logits, loss.logits.weight),
-            ("lm_loss", head.lm, loss.lm.weight, loss.lm.weight),
-        ):
-            if is_on and term is not None:
+        terms = [("logits_loss", head.logits, on_logits)] if loss.logits.weight else []
+        terms += [("lm_loss", head.lm, loss.lm.weight)] if loss.lm.weight else []
+        for name, term, factor in terms:
+            if term is not None:
                 metrics.add(name, term * weights, channels)
                 per_token = per_token + factor * term.detach() * weights
         metrics.add("loss", per_token, channels)

@@ -28,9 +28,8 @@ class Classification(Objective):
         teacher_n = torch.zeros_like(label_n)
         if isinstance(targets, FinalStates):
             mix = (logits.beta or 0.5) if logits.divergence == "jsd" else (logits.skew or 0.1)
-            teacher_n = classifier.teacher_term(
-                task, ours, _scores(targets), logits.divergence, logits.temperature, mix
-            )
+            theirs = _scores(targets)
+            teacher_n = classifier.teacher_term(task, ours, theirs, logits.divergence, logits.temperature, mix)
             teacher_n = teacher_n * (logits.temperature**2 if logits.scale_by_temperature else 1.0)
         total = (batch.per_target["weights"] * (weight * teacher_n + self._loss.lm.weight * label_n)).sum()
         return HeadOutput(total, teacher_n, label_n)

@@ -20,9 +20,8 @@ class MetricSums:
         """Values that every tensor rank has are counted on the first; `sharded` ones differ between them."""
         if sharded or parallel_state.get_tensor_model_parallel_rank() == 0:
             values = values.detach().double()
-            self._table[:, self._names.index(name)].index_add_(
-                1, channels, torch.stack([values, torch.ones_like(values) * counts])
-            )
+            with_counts = torch.stack([values, torch.ones_like(values) * counts])
+            self._table[:, self._names.index(name)].index_add_(1, channels, with_counts)
 
     def count_targets(self, channels: Tensor) -> None:
         self.add("target_tokens", torch.ones_like(channels), channels)
@@ -37,13 +36,11 @@ class MetricSums:
 
     def _means(self, table: Tensor) -> dict[str, Any]:
         def row(part: Tensor) -> dict[str, Any]:
-            found = {
-                name: total / count for name, total, count in zip(self._names, *part.tolist(), strict=True) if count
-            }
+            totals = zip(self._names, *part.tolist(), strict=True)
+            found = {name: total / count for name, total, count in totals if count}
             found.pop("target_tokens", None)
             return found | {"target_tokens": round(part[0, 0].item())}
 
-        channels = {
-            name: row(table[..., number]) for number, name in enumerate(self._channels, 1) if table[0, 0, number]
-        }
+        numbered = enumerate(self._channels, 1)
+        channels = {name: row(table[..., number]) for number, name in numbered if table[0, 0, number]}
         return row(table.sum(-1)) | ({"channels": channels} if self._channels else {})

@@ -53,13 +53,10 @@ class LayoutConstraints:
         """Layouts that work, the most like this one first. With `resize`, each has the least ranks that it needs."""
         sizes = [size for size in range(1, layout.ranks + 1) if layout.ranks % size == 0 or resize]
         found = set()
-        for tensor, pipeline, context, expert, chunks in itertools.product(
-            [size for size in sizes if size <= max(layout.devices, layout.tensor)],
-            sizes,
-            {1, layout.context},
-            [size for size in sizes if size <= layout.expert],
-            {None, layout.virtual_pipeline},
-        ):
+        tensors = [size for size in sizes if size <= max(layout.devices, layout.tensor)]
+        experts = [size for size in sizes if size <= layout.expert]
+        choices = itertools.product(tensors, sizes, {1, layout.context}, experts, {None, layout.virtual_pipeline})
+        for tensor, pipeline, context, expert, chunks in choices:
             sequence = tensor > 1 and (layout.sequence or layout.tensor == 1)
             near = Layout(
                 layout.accelerator, layout.nodes, layout.devices, tensor, pipeline, chunks, context, expert, sequence

@@ -39,9 +39,8 @@ class _Stage:
     @property
     def parameters(self) -> float:
         arch, layout = self.arch, self.layout
-        experts = (
-            (arch.num_moe_experts or 0) * (2 + arch.gated_linear_unit) * (arch.expert_size or 0) * arch.hidden_size
-        )
+        expert = (2 + arch.gated_linear_unit) * (arch.expert_size or 0) * arch.hidden_size
+        experts = (arch.num_moe_experts or 0) * expert
         layer = arch.layer_parameters - experts + experts / layout.expert
         has_head = self.is_last and not arch.num_labels and not (arch.tied and layout.pipeline == 1)
         return (self.layers * layer + ((self.number == 0) + has_head) * arch.embedding_parameters) / layout.tensor
@@ -73,11 +72,8 @@ def _on_stage(recipe: Recipe, student: _Stage, teacher: _Stage | None, trains: b
     lora = recipe.student.lora
     trained = student.layers * adapter_parameters(arch, lora.rank) / layout.tensor if lora else student.parameters
     micro_batches = train.global_batch_size // (train.micro_batch_size * layout.data)
-    ahead = (
-        layout.pipeline - student.number + (layout.pipeline - 1) / layout.virtual_pipeline
-        if layout.virtual_pipeline
-        else layout.pipeline - student.number
-    )
+    interleaved = (layout.pipeline - 1) / layout.virtual_pipeline if layout.virtual_pipeline else 0
+    ahead = layout.pipeline - student.number + interleaved
     kept = min(ahead, micro_batches) * student.layers * tokens * size * student.layer_activations(train.recompute)
     kept *= 1.5 if lora else 1
     # The head adds into `main_grad`. The embedding's backward pass, later, forms a gradient of its own first.

@@ -141,9 +141,8 @@ def _random_architecture(
         raise BadInput(f"student needs weights, a nemo_recipe, or a config with {listing(_SIZES)}")
     if (base.vocab_size or 0) < vocab_size:
         base = base.changed(vocab_size=round_up(vocab_size, 128))
-    return configured(
-        base.changed(seq_length=max(base.seq_length, recipe.data.seq_length)), section, "student", launcher
-    )
+    base = base.changed(seq_length=max(base.seq_length, recipe.data.seq_length))
+    return configured(base, section, "student", launcher)
 
 
 def _with_head(arch: Architecture, recipe: Recipe, teacher: ModelSpec | None) -> Architecture:
@@ -199,9 +198,8 @@ def resolve_models(recipe: Recipe, launcher: Launcher, needs_teacher: bool = Fal
         source_arch = _architecture_with(weights, teacher.arch, section, "student", launcher)
     else:
         source_arch = _random_architecture(recipe, teacher, tokenizer.size, launcher)
-    arch = _with_head(
-        pruned_architecture(source_arch, section.prune) if section.prune else source_arch, recipe, teacher
-    )
+    arch = pruned_architecture(source_arch, section.prune) if section.prune else source_arch
+    arch = _with_head(arch, recipe, teacher)
     _require_fit("student", arch, recipe, tokenizer)
     if teacher:
         _require_fit("teacher", teacher.arch, recipe, tokenizer)

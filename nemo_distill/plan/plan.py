@@ -26,6 +26,8 @@ from nemo_distill.runs.folder import RunFolder
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.specs.layout import Layout
 
+Surveyor = Callable[[RowMaker], Survey]
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -75,9 +77,8 @@ class Plan:
         return [arch for owner, arch in self.constraints.models.items() if owner in ("student", "teacher")]
 
     def memory(self, layout: Layout | None = None) -> dict[str, int]:
-        return memory_by_part(
-            self.recipe, layout or self.layout, self.recipe.train.precision, self.resident, self.constraints.trains
-        )
+        precision, trains = self.recipe.train.precision, self.constraints.trains
+        return memory_by_part(self.recipe, layout or self.layout, precision, self.resident, trains)
 
     def cache_of_weights(self) -> TeacherCache:
         """`teacher.cache`, with the digest of the teacher's weights among its settings. They are read for that."""
@@ -114,9 +115,8 @@ def _resolved(given: Recipe, models: ResolvedModels, layout: Layout, teacher: Te
     optim.min_lr = optim.lr / 10 if optim.min_lr is None else optim.min_lr
     if steps:
         optim.warmup_steps = steps // 20 if optim.warmup_steps is None else optim.warmup_steps
-        train.eval_every, train.save_every = (
-            every or ceil_div(steps, 10) for every in (train.eval_every, train.save_every)
-        )
+        train.eval_every = train.eval_every or ceil_div(steps, 10)
+        train.save_every = train.save_every or ceil_div(steps, 10)
     recipe.parallel.nodes, recipe.parallel.devices = layout.nodes, layout.devices
     recipe.tokenizer, recipe.num_labels = models.tokenizer_location, models.student.arch.num_labels
     if not teacher.has_logits:
@@ -142,11 +142,7 @@ def row_maker(recipe: Recipe, models: ResolvedModels) -> RowMaker:
 
 
 def make_plan(
-    recipe: Recipe,
-    launcher: Launcher,
-    look_at_data: Callable[[RowMaker], Survey],
-    command: str = "run",
-    elsewhere: bool = False,
+    recipe: Recipe, launcher: Launcher, look_at_data: Surveyor, command: str = "run", elsewhere: bool = False
 ) -> Plan:
     """What is quick to check comes first. `elsewhere`: the work will be done on another machine."""
     models = resolve_models(recipe, launcher, needs_teacher=command == "cache")
@@ -161,9 +157,8 @@ def make_plan(
     steps, train = recipe.train.steps, recipe.train
     short = _short_steps(RunFolder.of(recipe), survey.corpus) if constraints.trains else []
     if train.epochs and survey.sequences:
-        sequences = (
-            survey.corpus.sequences_in(train.epochs) if survey.corpus else round(train.epochs * survey.sequences)
-        )
+        corpus = survey.corpus
+        sequences = corpus.sequences_in(train.epochs) if corpus else round(train.epochs * survey.sequences)
         steps = ceil_div(sequences + sum(count for _, count in short), train.global_batch_size)
     resolved = _resolved(recipe, models, layout, teacher, steps)
     return Plan(resolved, models, constraints, layout, survey, teacher, steps, short)

@@ -28,21 +28,12 @@ def _inputs(plan: Plan, folder: RunFolder, read_weights: bool) -> dict[str, str]
 def record_of(plan: Plan, read_weights: bool = True) -> Record:
     """Without `read_weights`, only weights whose path has changed are read for their digest."""
     folder, models = RunFolder.of(plan.recipe), plan.models
-    inputs = _inputs(plan, folder, read_weights)
-    record = Record(models.student.arch, models.teacher.arch if models.teacher else None, plan.steps or 0, inputs)
+    student, teacher, steps = models.student.arch, models.teacher.arch if models.teacher else None, plan.steps or 0
+    stored = folder.record() if has_progress(folder) else Record(student, teacher, steps, {})
+    record = dataclasses.replace(stored, student=student, teacher=teacher, steps=steps, short_steps=plan.short_steps)
+    record.inputs = stored.inputs | _inputs(plan, folder, read_weights)
     record.end_tokens = plan.survey.corpus.end_tokens if plan.survey.corpus else None
-    if not has_progress(folder):
-        return record
-    stored = folder.record()
-    return dataclasses.replace(
-        stored,
-        student=record.student,
-        teacher=record.teacher,
-        steps=record.steps,
-        inputs=stored.inputs | inputs,
-        end_tokens=record.end_tokens,
-        short_steps=plan.short_steps,
-    )
+    return record
 
 
 def replaced_student(plan: Plan, record: Record) -> list[str]:

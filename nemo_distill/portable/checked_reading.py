@@ -12,9 +12,6 @@ from typing import Any
 from unittest import mock
 
 from megatron.core.dist_checkpointing.strategies import torch as torch_strategy
-from megatron.core.dist_checkpointing.strategies.cached_metadata_filesystem_reader import (
-    CachedMetadataFileSystemReader,
-)
 from torch.distributed.checkpoint.api import CheckpointException
 
 from nemo_distill.errors import Damaged
@@ -29,7 +26,7 @@ def _is_sound(block: bytes) -> bool:
         return False
 
 
-class _Reader(CachedMetadataFileSystemReader):
+class _Reader(torch_strategy.CachedMetadataFileSystemReader):
     def read_metadata(self, *_: Any, **__: Any) -> Any:
         with damage_in(Path(self.path) / ".metadata"):
             return super().read_metadata()

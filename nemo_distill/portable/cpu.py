@@ -10,15 +10,9 @@ import torch
 
 _FACTORIES = ("tensor", "zeros", "ones", "empty", "full", "arange", "zeros_like")
 # The modules that make tensors with device="cuda" or pin_memory=True. They alone see the changed factories.
-_CUDA_MINDED = (
-    "megatron.core.optimizer",
-    "megatron.core.pipeline_parallel",
-    "megatron.core.utils",
-    "megatron.core.timers",
-    "megatron.core.models.common.embeddings",
-    "megatron.core.transformer.moe.token_dispatcher",
-    "nemo.lightning",
-)
+_OF_MEGATRON = ("optimizer", "pipeline_parallel", "utils", "timers", "models.common.embeddings")
+_CUDA_MINDED: tuple[str, ...] = ("nemo.lightning", "megatron.core.transformer.moe.token_dispatcher")
+_CUDA_MINDED += tuple(f"megatron.core.{name}" for name in _OF_MEGATRON)
 _CUDA_TYPES = {"torch.FloatTensor": "torch.cuda.FloatTensor", "torch.BFloat16Tensor": "torch.cuda.BFloat16Tensor"}
 
 

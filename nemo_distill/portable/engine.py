@@ -44,8 +44,7 @@ def engine_attention(config: Any) -> str | None:
         return None
     if config.deterministic_mode:  # Megatron refuses to build the layer otherwise.
         os.environ["NVTE_ALLOW_NONDETERMINISTIC_ALGO"] = "0"
-    heads, groups = (
-        count // config.tensor_model_parallel_size for count in (config.num_attention_heads, config.num_query_groups)
-    )
+    heads = config.num_attention_heads // config.tensor_model_parallel_size
+    groups = config.num_query_groups // config.tensor_model_parallel_size
     window = tuple(config.window_size) if config.window_size else None
     return _probe(heads, groups, config.kv_channels, config.attention_dropout, window)

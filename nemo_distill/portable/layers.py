@@ -60,9 +60,8 @@ class PackedSelfAttention(SelfAttention):
     def forward(self, hidden: Tensor, *, rotary_pos_emb: Tensor | None, packed_seq_params: Documents, **_: Any) -> Any:
         heads = [tensor.squeeze(1) for tensor in self.get_query_key_value_tensors(hidden)]
         arguments: tuple[Any, ...] = (*heads, rotary_pos_emb, packed_seq_params)
-        attended = (
-            recomputed(self._attend, *arguments) if self.recompute and self.training else self._attend(*arguments)
-        )
+        recomputes = self.recompute and self.training
+        attended = recomputed(self._attend, *arguments) if recomputes else self._attend(*arguments)
         return self.linear_proj(attended.reshape(len(attended), 1, -1))
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, table: Tensor | None, documents: Documents) -> Any:

@@ -142,9 +142,7 @@ def _replace_fallback_kernels() -> None:
     from nemo_distill.portable.fused import swiglu
 
     def l2_norm(_chunk: int, _flag: Any, lists: list[list[torch.Tensor]], *_: Any) -> tuple[torch.Tensor, None]:
-        parts = [
-            part for tensor in lists[0] for part in (tensor.view(-1).split(1 << 16) if tensor.is_cpu else [tensor])
-        ]
+        parts = [part for whole in lists[0] for part in (whole.view(-1).split(1 << 16) if whole.is_cpu else [whole])]
         return torch.stack(torch._foreach_norm(parts)).double().norm().float()[None], None
 
     def scale(_chunk: int, _flag: Any, lists: list[list[torch.Tensor]], factor: float) -> None:

@@ -102,11 +102,9 @@ class Section(BaseModel):
                 raise about_key(key, f"unknown key; {suggestion(str(key), cls.model_fields)}")
             if isinstance(value, bool) and "bool" not in str(cls.model_fields[key].annotation):
                 raise about_key(key, f"takes a value, not {str(value).lower()}")
-        return {
-            key: plain_numbers(value) if "Any]" in str(cls.model_fields[key].annotation) else value
-            for key, value in given.items()
-            if value is not None
-        }
+        untyped = {key for key, field in cls.model_fields.items() if "Any]" in str(field.annotation)}
+        given = {key: value for key, value in given.items() if value is not None}
+        return {key: plain_numbers(value) if key in untyped else value for key, value in given.items()}
 
 
 def about_key(key: object, problem: str) -> PydanticCustomError:

@@ -77,9 +77,8 @@ def _charts(charts: list[Chart]) -> str:
 def _table(head: Sequence[str], rows: Iterable[Sequence[str]], kind: str) -> str:
     """The cells are HTML."""
     top = "".join(f'<th scope="col">{cell}</th>' for cell in head)
-    body = "".join(
-        f'<tr><th scope="row">{first}</th>{"".join(f"<td>{cell}</td>" for cell in rest)}</tr>' for first, *rest in rows
-    )
+    cells = [(first, "".join(f"<td>{cell}</td>" for cell in rest)) for first, *rest in rows]
+    body = "".join(f'<tr><th scope="row">{first}</th>{rest}</tr>' for first, rest in cells)
     return f'<div class="table"><table class="{kind}"><thead><tr>{top}</tr></thead><tbody>{body}</tbody></table></div>'
 
 

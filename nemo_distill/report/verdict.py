@@ -90,10 +90,8 @@ def _size(record: Record) -> list[Figure]:
     if not record.teacher:
         return [Figure("Parameters", "", count(student), "")]
     teacher = record.teacher.parameters
-    return [
-        Figure("Parameters", "", count(student), count(teacher)),
-        Figure("Size against the teacher", "", percent(student / teacher), ""),
-    ]
+    relative = Figure("Size against the teacher", "", percent(student / teacher), "")
+    return [Figure("Parameters", "", count(student), count(teacher)), relative]
 
 
 def _gap_closed(before: Row, after: Row) -> list[Figure]:

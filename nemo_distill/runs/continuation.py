@@ -38,16 +38,11 @@ def _changes(folder: RunFolder, recipe: Recipe, record: Record) -> list[str]:
     for key, name in (("student.weights", "student.weights"), ("teacher.cache.path", "teacher.cache")):
         if key in moved and name not in stored.inputs and os.path.exists(moved[key]):
             del moved[key]
-    if (
-        recipe.teacher
-        and recipe.teacher.cache
-        and earlier.teacher
-        and None in (recipe.teacher.weights, earlier.teacher.weights)
-    ):
+    teachers = recipe.teacher, earlier.teacher
+    if recipe.teacher and recipe.teacher.cache and any(teacher and not teacher.weights for teacher in teachers):
         moved["teacher.weights"] = "in the cache"  # The cache is compared, and holds the digest of the weights.
-    settings = [
-        describe_change(key, *pair) for key, pair in fixed_settings(earlier, recipe).items() if key not in moved
-    ]
+    changed = fixed_settings(earlier, recipe)
+    settings = [describe_change(key, *pair) for key, pair in changed.items() if key not in moved]
     return settings or [
         *_architecture_changes("student", stored.student, record.student),
         *_architecture_changes("teacher", stored.teacher, record.teacher),
@@ -81,7 +76,6 @@ def require_continuable(folder: RunFolder, recipe: Recipe, record: Record) -> No
         remedy = "Undo the change to continue it, or set another output_dir (by default runs/NAME) to start a new run."
         if "template_date" not in folder.last_recipe().data.model_fields_set and "  data." in "".join(changes):
             remedy += f" {OF_FIRST_READER}"
-        raise BadInput(
-            "\n".join([f"{folder.path} holds a run of another recipe (that run -> this recipe):", *changes, remedy])
-        )
+        problem = f"{folder.path} holds a run of another recipe (that run -> this recipe):"
+        raise BadInput("\n".join([problem, *changes, remedy]))
     _require_inputs_outside(folder, recipe)

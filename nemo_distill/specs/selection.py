@@ -60,9 +60,8 @@ def pruned_architecture(source: Architecture, prune: Prune) -> Architecture:
             f"use {choices}, or set num_query_groups"
         )
     sizes = {"num_layers": source.num_layers - len(prune.drop_layers)} | prune.sizes
-    return source.changed(
-        **sizes | {"num_attention_heads": heads, "num_query_groups": groups, "kv_channels": source.head_size}
-    )
+    sizes |= {"num_attention_heads": heads, "num_query_groups": groups, "kv_channels": source.head_size}
+    return source.changed(**sizes)
 
 
 def _best(scores: Array, count: int) -> list[int]:

@@ -41,9 +41,8 @@ class _Sums:
             attention.linear_qkv.register_forward_pre_hook(functools.partial(self._norm, 2 * number, gpt.config))
             attention.linear_proj.register_forward_pre_hook(functools.partial(self._heads, number))
             if not gpt.config.num_moe_experts:
-                layer.mlp.linear_fc1.register_forward_pre_hook(
-                    functools.partial(self._norm, 2 * number + 1, gpt.config)
-                )
+                mlp_norm = functools.partial(self._norm, 2 * number + 1, gpt.config)
+                layer.mlp.linear_fc1.register_forward_pre_hook(mlp_norm)
                 layer.mlp.linear_fc2.register_forward_pre_hook(functools.partial(self._neurons, number))
         if gpt.post_process:
             gpt.decoder.final_layernorm.register_forward_pre_hook(functools.partial(self._norm, -1, gpt.config))
@@ -64,9 +63,8 @@ class _Sums:
     def _layer_importance(
         self, layer: int, _module: Any, _arguments: Any, options: dict[str, Any], output: Any
     ) -> None:
-        self.tables["layers"][layer] += (
-            1 - F.cosine_similarity(self._residual(options["hidden_states"]), self._residual(output[0]))
-        ).sum()
+        before, after = self._residual(options["hidden_states"]), self._residual(output[0])
+        self.tables["layers"][layer] += (1 - F.cosine_similarity(before, after)).sum()
 
     def _norm(self, number: int, config: Any, module: Any, arguments: Any) -> None:
         given = self._residual(arguments[0])
@@ -76,9 +74,8 @@ class _Sums:
 
     def _neurons(self, layer: int, module: Any, arguments: Any) -> None:
         """The squared length of what each neuron writes to the residual stream."""
-        self._own("neurons", layer).add_(
-            arguments[0][self._is_token, 0].float().square().sum(0) * module.weight.float().square().sum(0)
-        )
+        activations = arguments[0][self._is_token, 0].float().square().sum(0)
+        self._own("neurons", layer).add_(activations * module.weight.float().square().sum(0))
 
     def _heads(self, layer: int, module: Any, arguments: Any) -> None:
         """The squared length of what each head writes to the residual stream."""
@@ -102,6 +99,5 @@ def measure_importance(job: Job, sequences: int) -> Importance:
     for table in sums.tables.values():
         torch.distributed.all_reduce(table)
     found = {name: table.cpu().numpy() for name, table in sums.tables.items()}
-    return Importance(
-        found["layers"], (found["normed"] ** 0.5).sum(0), found["neurons"], found["heads"], found["energy"]
-    )
+    channels = (found["normed"] ** 0.5).sum(0)
+    return Importance(found["layers"], channels, found["neurons"], found["heads"], found["energy"])

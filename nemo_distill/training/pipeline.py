@@ -50,9 +50,8 @@ class _Step(MegatronStep):
         batches, options = next(self.data)[0], {}
         if parallel_state.get_pipeline_model_parallel_world_size() > 1:
             options["p2p_communicator"] = _Communicator(self.pl_module.config, batches, self.width)
-            options["pg_collection"] = ProcessGroupCollection.use_mpu_process_groups(
-                ["tp", "cp", "pp", "embd", "pos_embd", "dp_cp"]
-            )
+            groups = ["tp", "cp", "pp", "embd", "pos_embd", "dp_cp"]
+            options["pg_collection"] = ProcessGroupCollection.use_mpu_process_groups(groups)
         outputs = self.forward_backward_func(
             forward_step_func=self.forward_step_func,
             data_iterator=[iter(batches) for _ in self.pipeline],

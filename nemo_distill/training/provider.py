@@ -22,8 +22,9 @@ class ModelProvider:
         self.dtype = torch.bfloat16 if job.recipe.train.precision == "bf16" else torch.float32
         # The teacher gets the student's number of rows, so that both cut the vocabulary at the same ids.
         rows = job.layout.padded_vocabulary(job.student.arch.vocab_size or job.vocab_size)
-        recomputes = job.recipe.train.recompute == "full"
-        self.student = rank_config(job.student.arch, self.dtype, job.layout, rows, recomputes=recomputes)
+        self.student = rank_config(job.student.arch, self.dtype, job.layout, rows)
+        # A recomputed layer gets its weights back without their attributes, and then reports no gradient for them.
+        self.student.gradient_accumulation_fusion = job.recipe.train.recompute != "full"
         self.teacher = teacher and rank_config(teacher.arch, self.dtype, job.layout, rows)
         self.pairs = job.recipe.loss.hidden if job.learns else []
         self.transforms = build_transforms(job.recipe, job.student.arch) if job.learns else []
@@ -53,7 +54,7 @@ class ModelProvider:
             layer.self_attention.recompute = job.recipe.train.recompute == "selective"
             if arch.num_moe_experts:
                 layer.mlp.router.weights = job.router_weights
-        return Distiller.of(student, teacher, self.pairs, self.slots, bool(arch.num_labels), job.recipe.seed)
+        return Distiller.of(student, teacher, self.pairs, self.slots, job.recipe.seed)
 
     def is_added(self, key: str) -> bool:
         """Whether a transform added this tensor."""

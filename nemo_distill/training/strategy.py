@@ -75,9 +75,7 @@ class Strategy(nl.MegatronStrategy):
 
     @property
     def chunks(self) -> list[Distiller]:
-        return [
-            next(part for part in module.modules() if isinstance(part, Distiller)) for module in self.megatron_parallel
-        ]
+        return [part for chunk in self.megatron_parallel for part in chunk.modules() if isinstance(part, Distiller)]
 
 
 def build_trainer(provider: ModelProvider) -> nl.Trainer:

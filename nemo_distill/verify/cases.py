@@ -27,17 +27,13 @@ _PAIRS = [
     {"student": "decoder.final_layernorm", "teacher": "decoder.final_layernorm", "kind": "mse_mean"},
 ]
 _TIED = {"share_embeddings_and_output_weights": True}
+_QWEN2 = {"family": "qwen2", "add_qkv_bias": True}
 _LORA = {"student": {"weights": "student", "lora": {"rank": 4}}, "train": {"steps": 1, "recompute": "full"}}
 # Each layout brings other features. On one device, those with a name run all the same.
 _LAYOUTS: list[tuple[dict[str, Any], str, dict[str, Any], dict[str, Any]]] = [
     ({}, "", _TIED, {"loss": {"lm": {"weight": 0.5}}}),
     ({"tensor": 2}, "LoRA, recompute", {"family": "qwen3", "qk_layernorm": True, "hidden_dropout": 0.1}, _LORA),
-    (
-        {"tensor": 2, "sequence": False},
-        "",
-        {"family": "qwen2", "add_qkv_bias": True},
-        {"loss": {"logits": {"top_k": 8}}},
-    ),
+    ({"tensor": 2, "sequence": False}, "", _QWEN2, {"loss": {"logits": {"top_k": 8}}}),
     ({"pipeline": 2}, "hidden pairs", _TIED, {"loss": {"hidden": _PAIRS}}),
     ({"pipeline": 2, "virtual_pipeline": 2}, "", {}, {"loss": {"logits": {"divergence": "jsd", "temperature": 2}}}),
     ({"context": 2}, "sliding window", {"family": "mistral", "window_size": (7, 0)}, {}),

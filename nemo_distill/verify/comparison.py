@@ -45,9 +45,8 @@ def _unstacked(name: str, tensor: Tensor, vocab_size: int | None) -> Iterator[tu
     for number, layer in enumerate(tensor):
         own = name.replace("layers.", f"layers.{number}.", 1)
         if "experts.experts." in own:
-            yield from (
-                (own.replace(".experts.linear", f".local_experts.{n}.linear"), one) for n, one in enumerate(layer)
-            )
+            for expert, weight in enumerate(layer):
+                yield own.replace(".experts.linear", f".local_experts.{expert}.linear"), weight
         else:
             yield own, layer
 
@@ -62,9 +61,8 @@ def _stored_state(job: Job, step: int) -> _State:
         own = ((key.removeprefix(prefix), tensor) for key, tensor in stored.items() if key.startswith(prefix))
         return dict(item for name, tensor in own for item in _unstacked(name, tensor, job.student.arch.vocab_size))
 
-    weights, main, *moments = map(
-        under, ["module.", *(f"optimizer.{kind}.module." for kind in ("param", "exp_avg", "exp_avg_sq"))]
-    )
+    weights = under("module.")
+    main, *moments = (under(f"optimizer.{kind}.module.") for kind in ("param", "exp_avg", "exp_avg_sq"))
     return _State(weights, main or weights, *moments)
 
 
@@ -105,9 +103,7 @@ class _Run:
         return 1 - self._optim.lr * self._optim.weight_decay * decays
 
     def _move(self, exp_avg: Tensor, exp_avg_sq: Tensor, step: int) -> Tensor:
-        first, second = (
-            moment / (1 - beta**step) for moment, beta in zip((exp_avg, exp_avg_sq), self._optim.betas, strict=True)
-        )
+        first, second = exp_avg / (1 - self._optim.betas[0] ** step), exp_avg_sq / (1 - self._optim.betas[1] ** step)
         move: Tensor = self._optim.lr * first / (second.sqrt() + _EPSILON)
         return move
 
@@ -135,10 +131,8 @@ class _Run:
         sequences = job.corpus.in_training_order(job.recipe.seed, (step - 1) * size, step * size)
         loss = step_loss(job, self._student(leaves), self._teacher if job.teacher.resident else None, sequences)
         gradients = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True, materialize_grads=True)
-        norm, row = (
-            torch.stack([gradient.norm() for gradient in gradients]).norm(),
-            self._folder.metrics.rows("train")[step - 1],
-        )
+        norm = torch.stack([gradient.norm() for gradient in gradients]).norm()
+        row = self._folder.metrics.rows("train")[step - 1]
         clip = min(1.0, self._optim.clip_grad / (row["grad_norm"] + 1e-6)) if self._optim.clip_grad else 1.0
         found = {name: gradient / clip for name, gradient in self._clipped_gradients(step).items()}
         errors = _gradient_errors(found, dict(zip(leaves, gradients, strict=True)), f"step {step}, ")
@@ -153,9 +147,8 @@ class _Run:
             for name, gradient in self._clipped_gradients(step).items():
                 second = beta * before.exp_avg_sq[name] + (1 - beta) * gradient.square()
                 wanted = before.main[name] * self._decay(name, gradient) - self._move(after.exp_avg[name], second, step)
-                miss = (after.main[name] - wanted).norm() + (
-                    after.weights[name] - self._rounded(after.main[name])
-                ).norm()
+                miss = (after.main[name] - wanted).norm()
+                miss += (after.weights[name] - self._rounded(after.main[name])).norm()
                 yield float(miss / (self._optim.lr * gradient.numel() ** 0.5)), f"step {step}, {name}"
 
     @torch.no_grad()
@@ -175,17 +168,13 @@ class _Run:
 
         exported = model_class(student.arch).from_pretrained(self._folder.path / "hf", dtype=torch.float64)
         student.use(exported)
-        errors["export"] = (
-            _relative(torch.cat([student(sequence, [])[0] for sequence in sequences]), torch.cat(ours)),
-            "logits",
-        )
+        again = [student(sequence, [])[0] for sequence in sequences]
+        errors["export"] = _relative(torch.cat(again), torch.cat(ours)), "logits"
         if job.teacher.cache:
             stored = [job.teacher.cache.read("validation", sequence)["logprobs"] for sequence in sequences]
             found = torch.cat([torch.from_numpy(part) for part in stored]).exp()
-            errors["cache"] = (
-                _relative(found, torch.cat(theirs).softmax(1).topk(found.shape[1]).values),
-                "probabilities",
-            )
+            wanted = torch.cat(theirs).softmax(1).topk(found.shape[1]).values
+            errors["cache"] = _relative(found, wanted), "probabilities"
         return errors
 
 

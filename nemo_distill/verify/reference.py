@@ -55,9 +55,8 @@ class Model:
         own = FAMILIES[self._model.config.model_type].modules
         module = self._model.base_model.get_submodule(_module_name(name, own))
         # A norm that is fused into the next layer leaves a module behind that passes its input on.
-        is_fused = name.endswith("input_layernorm") or (
-            name.endswith("mlp_layernorm") and not self.arch.num_moe_experts
-        )
+        fused = ("input_layernorm",) if self.arch.num_moe_experts else ("input_layernorm", "mlp_layernorm")
+        is_fused = name.endswith(fused)
 
         def keep(_module: Any, inputs: Any, output: Any) -> None:
             states[name] = (inputs[0] if is_fused else output[0] if isinstance(output, tuple) else output)[0]

@@ -80,14 +80,9 @@ class CommandContext:
         return self.launcher.run_single_process(function, *arguments, listener=self.display)
 
     def on_ranks(
-        self,
-        function: Entrypoint,
-        job: Job,
-        *arguments: object,
-        listener: Listener | None = None,
-        can_stop: bool = False,
+        self, function: Entrypoint, job: Job, *values: object, listener: Listener | None = None, can_stop: bool = False
     ) -> Any:
-        """Run `function(job, *arguments)` on each of the job's ranks, and give the first rank's result."""
+        """Run `function(job, *values)` on each of the job's ranks, and give the first rank's result."""
         self.display.doing(f"Starting {job.layout}")
         settings = {"can_stop": can_stop, "layers": job.recipe.train.layers, "precision": job.recipe.train.precision}
-        return self.launcher.on_ranks(function, (job, *arguments), job.layout, listener or self.display, **settings)
+        return self.launcher.on_ranks(function, (job, *values), job.layout, listener or self.display, **settings)

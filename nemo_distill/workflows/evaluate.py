@@ -149,13 +149,11 @@ def _print(result: dict[str, Any]) -> None:
         return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
 
     labels = {"kl": f"kl (from {result['kl_from']})"} if "kl_from" in result else {}
-    print_table(
-        ("", *columns), ((labels.get(name, name), *(cell(row.get(name)) for row in columns.values())) for name in names)
-    )
+    rows = ((labels.get(name, name), *(cell(row.get(name)) for row in columns.values())) for name in names)
+    print_table(("", *columns), rows)
     if samples := result["continuations"]:
-        print_table(
-            [owner.title() for owner in samples[0]], (list(sample.values()) for sample in samples), numbers=False
-        )
+        owners = [owner.title() for owner in samples[0]]
+        print_table(owners, (list(sample.values()) for sample in samples), numbers=False)
 
 
 def evaluate(run: Path, overrides: Sequence[str], prompts: Prompts, as_json: bool) -> None:

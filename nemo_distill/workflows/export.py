@@ -25,7 +25,7 @@ from nemo_distill.workflows.context import CommandContext
 
 
 def wanted_exports(recipe: Recipe) -> list[str]:
-    return ["student", *["hf"] * recipe.export.hf, *["adapter"] * bool(recipe.student.lora)]
+    return [name for name, wanted in zip(EXPORTS, (True, recipe.export.hf, recipe.student.lora), strict=True) if wanted]
 
 
 def end_tokens(folder: RunFolder) -> list[int]:
@@ -58,16 +58,11 @@ def _with_frozen_weights(export: Export, folder: RunFolder, to: Path, ctx: Comma
 
 
 def export_step(
-    folder: RunFolder,
-    step: int,
-    to: Path,
-    ctx: CommandContext,
-    recipe: Recipe | None = None,
-    names: Sequence[str] | None = None,
+    folder: RunFolder, step: int, to: Path, ctx: CommandContext, recipe: Recipe | None = None, names: Sequence[str] = ()
 ) -> None:
     """Write the folders `names`, by default all that the recipe wants. None is touched until all are written."""
     recipe, record = recipe or folder.recipe(), folder.record()
-    names = wanted_exports(recipe) if names is None else names
+    names = names or wanted_exports(recipe)
     require_undamaged(folder.path / "tokenizer")
     tokenizer = folder.path / "tokenizer"
     export = Export(recipe, record.student, folder.checkpoint(step), tokenizer, end_tokens(folder), list(names))

@@ -113,13 +113,11 @@ def start_training(plan: Plan, folder: RunFolder, ctx: CommandContext, record: R
         starting.write_kept(pruning, kept)
     elif not done:
         pruning.unlink(missing_ok=True)
-    student = ModelCheckpoint(
-        models.student.arch, start, models.student.weights.key if models.student.weights else "student"
-    )
-    job = Job(recipe, plan.layout, plan.corpus, models.tokenizer.size, student, teacher)
+    weights = models.student.weights
+    student = ModelCheckpoint(models.student.arch, start, weights.key if weights else "student")
     is_due = done == record.steps or done % (recipe.train.eval_every or 1) == 0
-    return dataclasses.replace(
-        job,
+    return Job(
+        *(recipe, plan.layout, plan.corpus, models.tokenizer.size, student, teacher),
         saves_in_background=can_save_in_background(plan),
         shortfall=sum(count for _, count in plan.short_steps),
         validates_first=is_due and bool(done) and not folder.metrics.has_validation(done),
@@ -139,8 +137,7 @@ def _train(plan: Plan, folder: RunFolder, ctx: CommandContext, record: Record, d
                 trackers.log(event)
 
         try:
-            record.peak_memory = ctx.on_ranks(
-                Entrypoint.TRAIN, job, done, record.steps, until, listener=listener, can_stop=True
-            )
+            span = (done, record.steps, until)
+            record.peak_memory = ctx.on_ranks(Entrypoint.TRAIN, job, *span, listener=listener, can_stop=True)
         finally:
             folder.remove_unfinished_checkpoints()

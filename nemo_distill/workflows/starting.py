@@ -1,6 +1,7 @@
 """The checkpoints that a run starts from. Each is made once, and shared between runs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -36,9 +37,8 @@ def checkpoint_of(weights: Weights, ctx: CommandContext) -> Path:
             ctx.display.doing(f"Fetching {weights.location}")
         folder = local_folder(weights.location, weights.key, weights=True)
         require_whole(folder, weights.arch, weights.key)
-        ctx.run_single_process(
-            f"Converting {weights.location}", Entrypoint.CONVERT, folder, weights.arch, weights.key, draft
-        )
+        label = f"Converting {weights.location}"
+        ctx.run_single_process(label, Entrypoint.CONVERT, folder, weights.arch, weights.key, draft)
 
     ctx.warn(changed_weights(weights.folder))
     return weights.folder if weights.is_nemo else _shared("converted", convert, weights.fingerprint(), weights.arch)
@@ -75,31 +75,23 @@ def select_kept(plan: Plan, ctx: CommandContext) -> KeptIndices | None:
         write_kept(draft / "pruning.json", select(source_arch, prune, importance))
 
     data = (plan.corpus.train.key, plan.corpus.shares, recipe.data.isolate_documents, recipe.train.precision)
-    return read_kept(
-        _shared("pruning", measure, student.weights.fingerprint(), source_arch, prune.model_dump(), data)
-        / "pruning.json"
-    )
+    folder = _shared("pruning", measure, student.weights.fingerprint(), source_arch, prune.model_dump(), data)
+    return read_kept(folder / "pruning.json")
 
 
 def student_start(recipe: Recipe, models: ResolvedModels, kept: KeptIndices | None, ctx: CommandContext) -> Path:
     student, seed = models.student, recipe.seed
     arch, source_arch, weights = student.arch, student.source_arch, student.weights
     if not (weights and source_arch):
-        return _shared(
-            "random",
-            lambda draft: ctx.run_single_process("Drawing the student", Entrypoint.INITIALISE, arch, seed, draft),
-            arch,
-            seed,
-        )
+        draw = functools.partial(ctx.run_single_process, "Drawing the student", Entrypoint.INITIALISE, arch, seed)
+        return _shared("random", draw, arch, seed)
     has_new_head, order = arch.num_labels != source_arch.num_labels, head_order(source_arch, arch)
     if not (kept or has_new_head or order):
         return checkpoint_of(weights, ctx)
 
     def derive(draft: Path) -> None:
-        source = checkpoint_of(weights, ctx)
-        ctx.run_single_process(
-            "Making the student", Entrypoint.DERIVE, source, source_arch, weights.key, arch, kept, seed, draft
-        )
+        source = (checkpoint_of(weights, ctx), source_arch, weights.key)
+        ctx.run_single_process("Making the student", Entrypoint.DERIVE, *source, arch, kept, seed, draft)
 
     head = order or (has_new_head and seed)
     return _shared("derived", derive, weights.fingerprint(), arch, kept and dataclasses.asdict(kept), head)

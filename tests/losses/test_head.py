@@ -289,9 +289,9 @@ def test_bad_arguments_are_named(change, message):
 
 def test_importing_needs_torch_alone():
     code = """
-import sys, torch, nemo_distill.head_sizes
+import sys, torch, nemo_distill.arithmetic, nemo_distill.head_sizes
 before = set(sys.modules)
-from nemo_distill.losses import balance, classifier, hidden, teacher
+from nemo_distill.losses import classifier, hidden, teacher
 added = [name for name in set(sys.modules) - before if not name.startswith("nemo_distill.losses")]
 assert not added, added
 """

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from nemo_distill.losses import classifier
-from nemo_distill.losses.balance import nemo_factors
-from nemo_distill.losses.hidden import hidden_term
+from nemo_distill.losses.hidden import hidden_term, nemo_factors
 from tests.losses import reference
 
 
