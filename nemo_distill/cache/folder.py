@@ -32,7 +32,7 @@ _FEWEST_SHARDS = 16  # so that a small cache, too, loses little to an interrupti
 
 
 def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
-    arch = Architecture(**settings["teacher"]["architecture"]).spelt_out()
+    arch = Architecture(**settings["teacher"]["architecture"]).spelt_out(settings["data"]["seq_length"])
     return settings | {"teacher": settings["teacher"] | {"architecture": arch.model_dump(mode="json")}}
 
 

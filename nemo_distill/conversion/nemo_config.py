@@ -51,7 +51,7 @@ def _architecture(model: Any, key: str) -> Architecture:
         values[field.name] = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
     values |= config.__arguments__ if isinstance(config, fiddle.Buildable) else vars(config)
 
-    activation = _name_of(values["activation_func"])
+    activation = _name_of(values["activation_func"]).replace("openai_gelu", "gelu_tanh")
     odd = [name for name, value in values.items() if is_unsupported(name, value)]
     if _name_of(values["transformer_layer_spec"]) not in (*_STOCK_SPECS, block_spec.__name__):
         odd.append("a layer spec of its own")

@@ -19,7 +19,8 @@ from nemo_distill.families import FAMILIES
 from nemo_distill.families.weights import EMBEDDING
 from nemo_distill.models import checkpoint_files, weights
 from nemo_distill.models.gpt import gpt_config, nemo_class, whole_gpt
-from nemo_distill.specs.architecture import Architecture
+from nemo_distill.specs.architecture import ARCHITECTURE_FILE, ARCHITECTURE_FORMAT, BEYOND_GPT_CONFIG, Architecture
+from nemo_distill.storage import write_json
 
 Tensors = dict[str, torch.Tensor]
 _SPLIT = 8  # Tensor ranks, up to this many, each find blocks of their own, and read no others.
@@ -73,13 +74,25 @@ def write_weights(folder: Path, arch: Architecture, tensors: Tensors, where: str
 
 
 def write_context(folder: Path, arch: Architecture, dtype: torch.dtype, tokenizer: Any) -> None:
-    """What makes weights a NeMo checkpoint. It names NeMo's classes alone."""
+    """What makes weights a NeMo checkpoint. It names NeMo's classes alone.
+
+    A model that those would run wrongly gets no context. One that is more than a `GPTConfig` gets a file of our own.
+    """
+    if any(getattr(arch, name) for name in BEYOND_GPT_CONFIG):
+        write_json(
+            folder / ARCHITECTURE_FILE, {"format": ARCHITECTURE_FORMAT, "architecture": arch.model_dump(mode="json")}
+        )
+        tokenizer.save_pretrained(folder / "tokenizer")
+    if not (stock := FAMILIES[arch.family].stock_nemo(arch)):
+        return
+    (config_class, model_class), settings = stock
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(files := Path(scratch) / "nemo_tokenizer")
         shutil.rmtree(files / "additional_chat_templates", ignore_errors=True)  # NeMo copies no folders.
         has_code = any(files.glob("*.py"))
-        model = nemo_class(FAMILIES[arch.family].nemo_classes[1])(
-            gpt_config(arch, dtype), tokenizer=AutoTokenizer(str(files), trust_remote_code=has_code)
+        model = nemo_class(model_class)(
+            gpt_config(arch, dtype, config_class, **settings),
+            tokenizer=AutoTokenizer(str(files), trust_remote_code=has_code),
         )
         trainer = nl.Trainer(devices=1, accelerator="cpu", logger=False, strategy=nl.MegatronStrategy())
         io.TrainerContext(model=model, trainer=trainer, extra={}).io_dump(folder / "context", yaml_attrs=["model"])

@@ -1,4 +1,4 @@
-"""Cuts a whole model's tensors down to what pruning keeps."""
+"""Prunes a whole model's tensors down to what pruning keeps."""
 
 import re
 
@@ -40,13 +40,17 @@ def _prune_heads_and_neurons(
 def _prune_channels(name: str, tensor: Tensor, arch: Architecture, kept: KeptIndices, layer: int) -> Tensor:
     if not kept.channels or not kept.norm_gains or re.search(r"[qk]_layernorm|linear_(qkv|fc1)\.bias", name):
         return tensor
-    if re.search(r"linear_(proj|fc2)\.", name):
-        return tensor[kept.channels]
-    tensor = tensor[..., kept.channels]
-    if not name.endswith(("layer_norm_weight", "final_layernorm.weight")):
-        return tensor
+    tensor = tensor[kept.channels] if re.search(r"linear_(proj|fc2)\.", name) else tensor[..., kept.channels]
+    # A scaled embedding makes up for its smaller scale, and the final norm undoes that for a tied output layer.
+    rescale = (arch.hidden_size / len(kept.channels)) ** 0.5 if arch.scale_embeddings else 1.0
+    if name.startswith("embedding."):
+        return (tensor.float() * rescale).to(tensor.dtype)
+    factor = 1 / rescale if arch.tied and name.startswith("decoder.final_layernorm") else 1.0
+    if not name.endswith(("layer_norm_weight", "layernorm.weight")):
+        return tensor * factor
+    norm = 2 * layer + int(".mlp." in name) + (2 * arch.num_layers + 1 if "post_layernorm" in name else 0)
     centre = float(arch.layernorm_zero_centered_gamma)
-    return ((tensor.float() + centre) * kept.norm_gains[2 * layer + (".mlp." in name)] - centre).to(tensor.dtype)
+    return ((tensor.float() + centre) * (kept.norm_gains[norm] * factor) - centre).to(tensor.dtype)
 
 
 @torch.no_grad()

@@ -93,6 +93,11 @@ class Tokenizer:
         self.size = max(self.vocabulary.values()) + 1
 
     @property
+    def text_size(self) -> int:
+        """Without a last token that stands for an image. A text model's embedding may have no row for it."""
+        return self.size - 1 if getattr(self.pretrained, "image_token_id", None) == self.size - 1 else self.size
+
+    @property
     def has_template(self) -> bool:
         return bool(self.pretrained.chat_template)
 

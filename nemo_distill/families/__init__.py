@@ -2,6 +2,7 @@
 
 from nemo_distill.families import llama, mistral, nemotron, qwen
 from nemo_distill.families.base import Family
+from nemo_distill.specs.architecture import Architecture
 
 # A student that its own family cannot describe is exported as the first that can, so add new ones at the end.
 _CLASSES = (
@@ -10,3 +11,10 @@ _CLASSES = (
 )
 FAMILIES = {family.model_type: family() for family in _CLASSES}
 HF_FAMILIES = {name: family for name, family in FAMILIES.items() if family.hf_class}
+
+
+def nemo_warnings(arch: Architecture) -> list[str]:
+    if FAMILIES[arch.family].stock_nemo(arch):
+        return []
+    feature = "YaRN or LongRoPE" if arch.rope_scaling else "this arrangement of layers"
+    return [f"student/ will not open in stock NeMo, which has no {arch.family} with {feature}"]

@@ -6,10 +6,11 @@ from nemo_distill.errors import listing
 from nemo_distill.families.keys import FULL, HONOURED, ROPE, SLIDING, Unsupported
 from nemo_distill.families.rope import Config, rope_fields, rope_keys
 from nemo_distill.families.weights import ModuleNames, WeightRule, weight_rules
-from nemo_distill.specs.architecture import Architecture
+from nemo_distill.specs.architecture import BEYOND_GPT_CONFIG, Architecture
 
 ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "relu": "relu", "relu2": "squared_relu"}
 ACTIVATIONS |= {"swish": "silu", "gelu_python": "gelu"}
+ACTIVATIONS |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_python_tanh"), "gelu_tanh")
 
 
 class Family:
@@ -18,9 +19,16 @@ class Family:
     model_type = "gpt"
     hf_class = ""
     """What the names of `transformers`' classes start with."""
+    language_head = "ForCausalLM"
+    substitute = ""
+    """A family with the same mathematics, for the exports that are `refused_by_5`."""
+    limits = ""
+    """What its shapes must obey, for the message about a student that cannot be exported."""
     nemo_classes = ("base.GPTConfig", "base.GPTModel")
     """Under `nemo.collections.llm.gpt.model`. Names, so that planning needs no NeMo."""
     modules = ModuleNames()
+    unused_tensors = r"rotary_emb\.inv_freq$"
+    """Matches what a file may hold beside the weights."""
     renamed = {
         "num_layers": "num_hidden_layers",
         "hidden_size": "hidden_size",
@@ -40,7 +48,7 @@ class Family:
     """The other keys that it honours."""
     fixed: dict[str, Any] = {}
     """Architecture fields that no key changes."""
-    rope_scalings: tuple[str, ...] = ("linear",)
+    rope_scalings: tuple[str, ...] = ("linear", "yarn", "longrope")
 
     @property
     def keys(self) -> set[str]:
@@ -62,10 +70,12 @@ class Family:
             if bool(config["attention_bias"]) != bool(config.get("mlp_bias")):
                 raise Unsupported("biases in only one of attention and MLP (attention_bias, mlp_bias)")
             fields["add_bias_linear"] = bool(config["attention_bias"])
-        if unknown := set(config.get("layer_types") or ()) - {FULL, SLIDING}:
+        kinds = config.get("layer_types") or [SLIDING]
+        if unknown := set(kinds) - {FULL, SLIDING}:
             raise Unsupported(f"layers of {listing(sorted(unknown))} (layer_types)")
-        if (window := config.get("sliding_window")) and SLIDING in (config.get("layer_types") or [SLIDING]):
+        if (window := config.get("sliding_window")) and SLIDING in kinds:
             fields["window_size"] = window - 1, 0
+            fields["window_attn_skip_freq"] = [int(kind == SLIDING) for kind in kinds] if FULL in kinds else None
         return fields | self.fixed | self.rope_from_hf(written, config)
 
     def rope_from_hf(self, written: Config, config: Config) -> dict[str, Any]:
@@ -77,11 +87,16 @@ class Family:
         config[self.renamed["activation_func"]] = next(k for k, v in ACTIVATIONS.items() if v == arch.activation_func)
         config |= {"num_key_value_heads": arch.groups, "head_dim": arch.head_size}
         config |= dict.fromkeys(("attention_bias", "mlp_bias"), arch.add_bias_linear)
+        config |= {"layer_types": layer_types(arch)} if arch.window_attn_skip_freq else {}
         return config | {"sliding_window": arch.window_size[0] + 1 if arch.window_size else None}
 
     def refused_by_5(self, arch: Architecture) -> str | None:
         """Why `transformers` 5 would not load a config that 4.57 loads, and the remedy."""
         return None
+
+    def stock_nemo(self, arch: Architecture) -> tuple[tuple[str, str], dict[str, Any]] | None:
+        """The classes under which stock NeMo runs the model, and config fields to replace. None if it has none."""
+        return None if any(getattr(arch, name) for name in BEYOND_GPT_CONFIG) else (self.nemo_classes, {})
 
     def weights(self, arch: Architecture) -> list[WeightRule]:
         return list(weight_rules(arch, self.modules))
@@ -90,6 +105,10 @@ class Family:
         """What a file may call a tensor. 5 has two names for a block of experts, and a bare trunk has no prefix."""
         names = [name, name.replace(".block_sparse_moe.", ".mlp."), name.replace(".mlp.", ".block_sparse_moe.")]
         return names + [other.removeprefix(f"{self.modules.trunk}.") for other in names]
+
+
+def layer_types(arch: Architecture) -> list[str]:
+    return [SLIDING if arch.window_of(layer) else FULL for layer in range(arch.num_layers)]
 
 
 def expert_fields(config: Config, count: str) -> dict[str, Any]:

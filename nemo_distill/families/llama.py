@@ -7,6 +7,7 @@ from nemo_distill.specs.architecture import Architecture
 class Llama(Family):
     model_type, hf_class, nemo_classes = "llama", "Llama", ("llama.LlamaConfig", "llama.LlamaModel")
     own_keys = Family.own_keys | {"attention_bias", "mlp_bias"}
+    substitute = "mistral"
     rope_scalings = (*Family.rope_scalings, "llama3")
 
     def refused_by_5(self, arch: Architecture) -> str | None:

@@ -1,4 +1,4 @@
-"""Mistral, Ministral and Mixtral."""
+"""Mistral; Ministral, which is a Mistral whose layers may differ in their window; and Mixtral."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from nemo_distill.specs.architecture import Architecture
 
 class Mistral(Family):
     model_type, hf_class, nemo_classes = "mistral", "Mistral", ("mistral.MistralConfig7B", "mistral.MistralModel")
-    own_keys = Family.own_keys | {"sliding_window", "layer_types"}
+    own_keys = Family.own_keys | {"sliding_window"}
     rope_scalings = (*Family.rope_scalings, "llama3")
 
     def normalised(self, written: Config) -> Config:
@@ -20,6 +20,7 @@ class Mistral(Family):
 
 class Ministral(Mistral):
     model_type, hf_class, fixed = "ministral", "Ministral", {"family": "mistral"}
+    own_keys = Mistral.own_keys | {"layer_types"}
 
 
 class Mixtral(Family):

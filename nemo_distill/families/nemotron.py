@@ -1,6 +1,9 @@
 """Nemotron and Minitron: LayerNorm with a zero-centred gain, an ungated MLP, and RoPE on part of each head."""
 
+from typing import Any
+
 from nemo_distill.families.base import Family
+from nemo_distill.families.rope import Config, rope_fields
 
 
 class Nemotron(Family):
@@ -8,4 +11,7 @@ class Nemotron(Family):
     renamed = Family.renamed | {"layernorm_epsilon": "norm_eps", "rotary_percent": "partial_rotary_factor"}
     own_keys = Family.own_keys | {"attention_bias", "mlp_bias"}
     fixed = {"normalization": "LayerNorm", "layernorm_zero_centered_gamma": True, "gated_linear_unit": False}
-    rope_scalings = ()
+
+    def rope_from_hf(self, written: Config, config: Config) -> dict[str, Any]:
+        """4.57 ignores a Nemotron's scaling. So only a config that 5 has written may have one, and no export."""
+        return rope_fields(written, config, () if written.get("rope_scaling") else self.rope_scalings)

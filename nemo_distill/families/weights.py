@@ -18,16 +18,21 @@ class ModuleNames:
 
     trunk: str = "model"
     embedding: str = "embed_tokens"
+    positions: str = "embed_positions"
+    embedding_output: str = ""
+    """The module that gives the sum of the two, if there are learned positions."""
     layers: str = "layers"
     final_norm: str = "norm"
     attention_norm: str = "input_layernorm"
     attention: str = "self_attn"
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    """One name, here or in `fc1`, is a module that holds all parts end to end."""
     attention_out: str = "o_proj"
     mlp_norm: str = "post_attention_layernorm"
     mlp: str = "mlp"
     fc1: tuple[str, ...] = ("gate_proj", "up_proj")
     fc2: str = "down_proj"
+    post_norms: tuple[str, str] = ("post_attention_layernorm", "post_feedforward_layernorm")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,25 +41,35 @@ class WeightRule:
 
     ours: str
     theirs: tuple[str, ...]
+    """One for each part, or one for all parts end to end."""
     rows: tuple[int, ...]
     """Of each part: the whole; gate and up; or query, key and value."""
     columns: tuple[int, ...] = ()
     groups: int = 1
     """Megatron interleaves the parts in this many groups, one for each KV head."""
+    transposed: bool = False
+    """Theirs are [columns, rows]."""
 
     @property
     def sizes(self) -> dict[str, tuple[int, ...]]:
-        return {name: (rows, *self.columns) for name, rows in zip(self.theirs, self.rows, strict=True)}
+        sizes = [(rows, *self.columns) for rows in (self.rows if len(self.theirs) > 1 else [sum(self.rows)])]
+        return {name: size[::-1] if self.transposed else size for name, size in zip(self.theirs, sizes, strict=True)}
 
     def joined(self, parts: "list[Tensor]") -> "Tensor":
         import torch
 
+        parts = [part.T if self.transposed else part for part in parts]
+        parts = list(parts[0].split(list(self.rows))) if len(parts) == 1 else parts
         grouped = [part.unflatten(0, (self.groups, -1)) for part in parts]
         return torch.cat(grouped, 1).flatten(0, 1) if len(parts) > 1 else parts[0]
 
     def parted(self, tensor: "Tensor") -> "dict[str, Tensor]":
+        import torch
+
         grouped = tensor.unflatten(0, (self.groups, -1)).split([rows // self.groups for rows in self.rows], 1)
-        return dict(zip(self.theirs, [part.flatten(0, 1) for part in grouped], strict=True))
+        parts = [part.flatten(0, 1) for part in grouped]
+        parts = [torch.cat(parts)] if len(self.theirs) < len(parts) else parts
+        return {name: part.T if self.transposed else part for name, part in zip(self.theirs, parts, strict=True)}
 
 
 def _linear(
@@ -80,6 +95,9 @@ def _layer(arch: Architecture, names: ModuleNames, ours: str, theirs: str) -> It
     yield from _linear(f"{attention}.linear_proj", [f"{inside}.{names.attention_out}"], (hidden,), queries, bias)
     for part in ("q", "k") if arch.qk_layernorm else ():
         yield from _norm(arch, f"{attention}.{part}_layernorm.", f"{inside}.{part}_norm", arch.head_size)
+    if arch.post_layernorm:
+        for linear, name in zip((f"{attention}.linear_proj", f"{ours}.mlp.linear_fc2"), names.post_norms, strict=True):
+            yield from _norm(arch, f"{linear}.post_layernorm.", f"{theirs}.{name}", hidden)
     mlp_norm = "pre_mlp_layernorm." if arch.num_moe_experts else "mlp.linear_fc1.layer_norm_"
     yield from _norm(arch, f"{ours}.{mlp_norm}", f"{theirs}.{names.mlp_norm}", hidden)
 
@@ -97,6 +115,10 @@ def weight_rules(arch: Architecture, names: ModuleNames) -> Iterator[WeightRule]
     """For all tensors of the model, the embedding first."""
     trunk, hidden, vocabulary = names.trunk, arch.hidden_size, arch.vocab_size or 0
     yield WeightRule(EMBEDDING, (f"{trunk}.{names.embedding}.weight",), (vocabulary,), (hidden,))
+    if rows := arch.learned_positions:
+        yield WeightRule(
+            "embedding.position_embeddings.weight", (f"{trunk}.{names.positions}.weight",), (rows,), (hidden,)
+        )
     for number in range(arch.num_layers):
         yield from _layer(arch, names, f"decoder.layers.{number}", f"{trunk}.{names.layers}.{number}")
     yield from _norm(arch, "decoder.final_layernorm.", f"{trunk}.{names.final_norm}", hidden)

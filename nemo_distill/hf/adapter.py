@@ -1,5 +1,6 @@
 """LoRA adapters as a `peft` folder."""
 
+import dataclasses
 from pathlib import Path
 
 import safetensors.torch
@@ -17,12 +18,13 @@ LORA_IN, LORA_OUT = ".adapter.linear_in.weight", ".adapter.linear_out.weight"
 def write_adapter(
     folder: Path, tensors: Tensors, arch: Architecture, lora: Lora, base: str, revision: str | None = None
 ) -> None:
-    """Layers that Megatron fuses, and the base model does not, each get a copy of their shared first matrix."""
-    named, modules = {}, set()
+    """Under the names of `arch.family`. Layers that only Megatron fuses each get a copy of their first matrix."""
+    named, modules, transposed = {}, set(), False
     for rule in FAMILIES[arch.family].weights(arch):
         module = rule.ours.removesuffix(".weight")
         if module + LORA_IN in tensors:
-            for name, part in rule.parted(tensors[module + LORA_OUT]).items():
+            transposed = rule.transposed
+            for name, part in dataclasses.replace(rule, transposed=False).parted(tensors[module + LORA_OUT]).items():
                 theirs = name.removesuffix(".weight")
                 named[f"base_model.model.{theirs}.lora_A.weight"] = tensors[module + LORA_IN].clone()
                 named[f"base_model.model.{theirs}.lora_B.weight"] = part.clone()
@@ -33,5 +35,5 @@ def write_adapter(
         named["base_model.model.score.weight"] = tensors[OUTPUT]
         settings |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
     safetensors.torch.save_file(named, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-    write_json(folder / "adapter_config.json", config | settings | {"bias": "none"})
+    write_json(folder / "adapter_config.json", config | settings | {"bias": "none", "fan_in_fan_out": transposed})
     follow_umask(folder / "adapter_config.json")

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from nemo_distill.errors import BadInput, listing
-from nemo_distill.families import HF_FAMILIES
+from nemo_distill.families import FAMILIES, HF_FAMILIES
 from nemo_distill.families.base import Family
 from nemo_distill.families.keys import TOKEN_IDS
 from nemo_distill.families.rope import LLAMA3_ROPE
@@ -17,8 +17,8 @@ _PROBLEM_TYPES = {"single_label": "single_label_classification", "multi_label": 
 
 def _as_family(arch: Architecture, family: Family) -> dict[str, Any]:
     """Whatever the family has no key for is lost."""
-    kind = "SequenceClassification" if arch.num_labels else "CausalLM"
-    config = {"architectures": [f"{family.hf_class}For{kind}"], "model_type": family.model_type} | family.to_hf(arch)
+    head = "ForSequenceClassification" if arch.num_labels else family.language_head
+    config = {"architectures": [f"{family.hf_class}{head}"], "model_type": family.model_type} | family.to_hf(arch)
     if arch.num_labels:
         names = label_names(arch) or [f"LABEL_{number}" for number in range(arch.num_labels)]
         config["id2label"] = {str(number): name for number, name in enumerate(names)}
@@ -28,39 +28,40 @@ def _as_family(arch: Architecture, family: Family) -> dict[str, Any]:
 
 def _differences(first: Architecture, second: Architecture) -> list[str]:
     unimportant = {"num_query_groups", "kv_channels", "add_qkv_bias", "moe_ffn_hidden_size"}
-    unimportant |= {"moe_aux_loss_coeff", "hidden_dropout"}
+    unimportant |= {"moe_aux_loss_coeff", "hidden_dropout", "attention_dropout"}
     unimportant |= {"ffn_hidden_size"} if first.num_moe_experts else {"moe_router_topk", "moe_router_pre_softmax"}
     unimportant |= set() if first.scale_factor else set(LLAMA3_ROPE) - {"scale_factor"}
+    unimportant |= {"rotary_base", "rotary_percent"} if first.learned_positions else set()
     names = sorted((CONFIG_FIELDS | set(TENSOR_SHAPING)) - unimportant - {"learned_positions"})
     return [f"{name}={getattr(first, name)}" for name in names if getattr(first, name) != getattr(second, name)]
 
 
 def _exact_config(arch: Architecture) -> dict[str, Any]:
-    misses, exact = [], []
+    arch, misses = arch.spelt_out(), []
     for family in sorted(HF_FAMILIES.values(), key=lambda family: family.model_type != arch.family):
-        config = _as_family(arch, family)
-        try:
-            misses.append(_differences(arch, architecture_of(config)))
-        except ValueError:
-            continue
-        if not misses[-1]:
-            if not family.refused_by_5(arch):
-                return config
-            exact.append(config)
-    if exact:
-        return exact[0]
-    fewest = min(misses, key=len)
+        with contextlib.suppress(ValueError):
+            if differences := _differences(arch, architecture_of(config := _as_family(arch, family)).spelt_out()):
+                misses.append(differences)
+                continue
+            if family.substitute and family.refused_by_5(arch):
+                other = _as_family(arch, HF_FAMILIES[family.substitute])
+                return config if _differences(arch, architecture_of(other).spelt_out()) else other
+            return config
+    fewest, own = min(misses, key=len), FAMILIES[arch.family]
     raise BadInput(
-        f"the student cannot be exported: no family of transformers has its shape with {listing(fewest)}; "
-        "change student.config, or set export.hf: false to get the NeMo checkpoint alone"
+        f"the student cannot be exported: no family of transformers has its shape with {listing(fewest)}"
+        f"{f' ({own.limits})' if own.limits else ''}; "
+        "change student.config or student.prune, or set export.hf: false to get the NeMo checkpoint alone"
     )
 
 
 def hf_config(arch: Architecture, task: str = "language_model") -> dict[str, Any]:
     """The config of the first family, its own before others, that reads back as the same model and that 5 loads."""
     config = _exact_config(arch) | {key: arch.hf_settings[key] for key in TOKEN_IDS if key in arch.hf_settings}
-    if arch.scale_factor and arch.seq_length <= arch.old_context_len:  # Else transformers warns.
-        config["max_position_embeddings"] = max(int(arch.old_context_len * arch.scale_factor), arch.seq_length)
+    scaling = config.get("rope_scaling", {})
+    original = scaling.get("original_max_position_embeddings", 0)
+    if scaling.get("rope_type") in ("llama3", "yarn") and arch.seq_length <= original:  # Else transformers warns.
+        config["max_position_embeddings"] = max(int(original * scaling["factor"]), arch.seq_length)
     return config | ({"problem_type": _PROBLEM_TYPES.get(task, task)} if arch.num_labels else {})
 
 

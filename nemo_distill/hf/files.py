@@ -48,7 +48,7 @@ def read_hf(folder: Path, arch: Architecture, key: str) -> Tensors:
         raise BadInput(
             f"{key}: {folder} ties its embeddings, yet lm_head.weight differs; set tie_word_embeddings to false"
         )
-    dtype = torch.bfloat16 if all(t.dtype == torch.bfloat16 for t in stored.values() if t.dim() > 1) else torch.float32
+    dtype = torch.bfloat16 if all(t.dtype == torch.bfloat16 for t in parts.values() if t.dim() > 1) else torch.float32
     stored.clear()  # so that each tensor is freed once it is joined
     tensors = {}
     for rule in rules:

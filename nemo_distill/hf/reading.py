@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from nemo_distill.errors import BadInput, listing
 from nemo_distill.families import HF_FAMILIES
-from nemo_distill.families.keys import FULL, REFUSED, ROPE, TOKEN_IDS, Unsupported
+from nemo_distill.families.keys import REFUSED, ROPE, TOKEN_IDS, Unsupported
 from nemo_distill.families.rope import Config
 from nemo_distill.hf.folder import read_object
 from nemo_distill.specs.architecture import Architecture
@@ -37,40 +37,37 @@ def _require_supported(written: Config) -> None:
             )
 
 
-def architecture_of(written: Config, tokens: int = 0, only_teaches: bool = False) -> Architecture:
-    """Raises Unsupported for what would not come out exact in sequences of `tokens` tokens.
-
-    Unless the model `only_teaches`, it must also be exact in all the positions that its config gives it.
-    """
+def architecture_of(written: Config) -> Architecture:
+    """Raises Unsupported for what would not come out exact."""
     written = HF_FAMILIES[written["model_type"]].normalised(written)
     family = HF_FAMILIES[written["model_type"]]
     _require_supported(written)
     given = {name: copy.deepcopy(value) for name, value in written.items() if name in family.keys - ROPE}
     config = transformers().AutoConfig.for_model(**given)
     fields = family.from_hf(written, config.to_dict())
-    window, longest = fields.get("window_size"), tokens if only_teaches else max(tokens, fields["seq_length"])
-    if window and FULL in (getattr(config, "layer_types", None) or ()) and window[0] + 1 < longest:
-        raise Unsupported(f"a mix of full attention and a sliding window of {window[0] + 1} tokens (layer_types)")
     is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
     settings = {key: written[key] for key in (*TOKEN_IDS, "id2label", "label2id") if written.get(key) is not None}
-    return Architecture(**fields, num_labels=config.num_labels if is_classifier else None, hf_settings=settings)
+    arch = Architecture(**fields, num_labels=config.num_labels if is_classifier else None, hf_settings=settings)
+    if arch.rope_scaling and (problem := arch.problem()):
+        raise ValueError(problem)
+    return arch
 
 
 def _in_words(error: Exception, family: str) -> str:
     if isinstance(error, ValidationError):
         problem = error.errors()[0]
-        name = str(problem["loc"][0])
+        name = ".".join(map(str, problem["loc"][::2]))
         return f"{HF_FAMILIES[family].renamed.get(name, name)}: {problem['msg']}, not {problem['input']!r}"
     return f"it lacks {error}" if isinstance(error, KeyError) else str(error)
 
 
-def read_architecture(folder: Path, key: str, tokens: int = 0, only_teaches: bool = False) -> Architecture:
-    """The last two arguments are `architecture_of`'s."""
+def read_architecture(folder: Path, key: str) -> Architecture:
+    """Raises `BadInput`, which names the recipe's `key`."""
     written = read_object(file := folder / "config.json", key)
     if (family := str(written.get("model_type"))) not in HF_FAMILIES:
         raise BadInput(f"{key}: model_type {family!r} is not supported; use one of {listing(HF_FAMILIES, 20)}")
     try:
-        architecture = architecture_of(written, tokens, only_teaches)
+        architecture = architecture_of(written)
     except Unsupported as error:
         raise BadInput(f"{key}: this {family} model has {error}") from None
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:

@@ -40,7 +40,7 @@ def _place(rule: WeightRule, name: str, arch: Architecture, stored: Collection[s
 
 def places(stored: dict[str, Header], arch: Architecture, where: str) -> dict[str, Place]:
     """For each tensor of the model. Refuses weights that are not exactly those of `arch`."""
-    rules = FAMILIES[arch.family].weights(arch)
+    rules, unused = FAMILIES[arch.family].weights(arch), FAMILIES[arch.family].unused_tensors
     found = {name: _place(rule, name, arch, stored) for rule in rules for name in rule.theirs}
     needed = {place.name: place.size for place in found.values()}
     if arch.tied and HF_OUTPUT in stored:
@@ -50,7 +50,7 @@ def places(stored: dict[str, Header], arch: Architecture, where: str) -> dict[st
         raise BadInput(f"{where} has quantised or integer tensors: {listing(others, 3)}; give it in bf16, fp16 or fp32")
     problems = {
         "lacks the tensors": [name for name in needed if name not in stored],
-        "has no place for": [n for n in stored if n not in needed and not n.endswith("rotary_emb.inv_freq")],
+        "has no place for": [n for n in stored if n not in needed and not re.search(unused, n)],
         "has other shapes than config.json says:": [
             f"{name} is {list(header.size)}, not {list(needed[name])}"
             for name, header in present.items()

@@ -1,6 +1,7 @@
 """From an Architecture to NeMo's `GPTConfig`, and to this rank's part of a Megatron GPT."""
 
 import dataclasses
+import functools
 import pkgutil
 from typing import Any
 
@@ -20,10 +21,12 @@ from nemo_distill.families import FAMILIES
 from nemo_distill.launch.rank import open_store
 from nemo_distill.portable.engine import has_transformer_engine
 from nemo_distill.portable.layers import block_spec
+from nemo_distill.portable.rope import Rope
 from nemo_distill.specs.architecture import CONFIG_FIELDS, Architecture
 from nemo_distill.specs.layout import Layout
 
 ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu, "squared_relu": squared_relu}
+ACTIVATIONS["gelu_tanh"] = activation.openai_gelu
 CLASSIFIER_KEY = "score.weight"
 # Off in every config that we save, since NeMo cannot even open one that has them on without Transformer Engine.
 NEEDS_TRANSFORMER_ENGINE = dict.fromkeys(
@@ -36,11 +39,12 @@ def nemo_class(name: str) -> Any:
     return pkgutil.resolve_name(f"nemo.collections.llm.gpt.model.{name}")
 
 
-def gpt_config(arch: Architecture, dtype: torch.dtype, **settings: Any) -> llm.GPTConfig:
-    """The config that stock NeMo would have for this model, with further `settings`."""
-    config_class = llama.Llama31Config if arch.scale_factor else nemo_class(FAMILIES[arch.family].nemo_classes[0])
+def gpt_config(arch: Architecture, dtype: torch.dtype, class_name: str, **settings: Any) -> llm.GPTConfig:
+    """A config of one of NeMo's classes for this model, with further `settings`."""
+    config_class = llama.Llama31Config if arch.scale_factor else nemo_class(class_name)
     known = {field.name for field in dataclasses.fields(config_class)}
     fields = {name: getattr(arch, name) for name in CONFIG_FIELDS & known} | arch.other | NEEDS_TRANSFORMER_ENGINE
+    fields |= {name: flags and list(flags) for name, flags in arch.patterns_of(range(arch.num_layers)).items()}
     fields |= {
         "activation_func": ACTIVATIONS[arch.activation_func],
         "num_query_groups": arch.groups,
@@ -95,6 +99,8 @@ def rank_config(
         settings["bias_dropout_fusion"] = False
     if arch.activation_func == "squared_relu" and layout.accelerator == "cpu":
         settings["activation_func"] = activation.squared_relu  # Megatron's compiles at any size, or fails.
+    if arch.activation_func == "gelu_tanh":
+        settings["activation_func"] = functools.partial(F.gelu, approximate="tanh")  # one kernel, and one saved tensor
     if experts and not fused:
         settings["bias_activation_fusion"] = False
     if layout.pipeline > 1:
@@ -105,7 +111,7 @@ def rank_config(
     if not initialise:
         settings |= dict.fromkeys(("init_method", "output_layer_init_method", "embedding_init_method"), _leave_empty)
         settings["perform_initialization"] = layout.tensor > 1
-    config = gpt_config(arch, dtype, **settings)
+    config = gpt_config(arch, dtype, FAMILIES[arch.family].nemo_classes[0], **settings)
     config.arch = arch
     return config
 
@@ -133,12 +139,16 @@ class OutputWeight(nn.Module):
 
 def build_gpt(config: llm.GPTConfig, vp_stage: int | None = None) -> GPTModel:
     """This rank's part of one pipeline chunk, from a `rank_config`."""
-    gpt, num_labels = config.configure_model(None, vp_stage=vp_stage), config.arch.num_labels
+    gpt, arch = config.configure_model(None, vp_stage=vp_stage), config.arch
+    gpt.rope = Rope(arch, config.params_dtype) if arch.position_embedding_type == "rope" else None
+    if arch.scale_embeddings and gpt.pre_process:
+        scale = torch.tensor(arch.hidden_size**0.5, dtype=config.params_dtype).item()  # rounded, as in transformers
+        gpt.embedding.register_forward_hook(lambda _module, _inputs, embedded: embedded * scale)
     if gpt.post_process:
         weight = gpt.output_layer.weight
-        if num_labels:
-            weight = nn.Parameter(weight.new_zeros(num_labels, config.hidden_size))
-        gpt.output_layer = OutputWeight(weight, bool(num_labels))
+        if arch.num_labels:
+            weight = nn.Parameter(weight.new_zeros(arch.num_labels, config.hidden_size))
+        gpt.output_layer = OutputWeight(weight, bool(arch.num_labels))
     return gpt
 
 

@@ -5,17 +5,16 @@ Shapes: t tokens of the packed batch on this context rank, n targets among them.
 
 import dataclasses
 import functools
-from typing import Any
 
 import numpy as np
 import torch
 from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
 from nemo_distill.data.batches import MicroBatch
 from nemo_distill.data.rows import Array
 from nemo_distill.portable.documents import Documents, moved, own_ranges
-from nemo_distill.portable.fused import rotary_table
 from nemo_distill.portable.router import Balancing
 
 
@@ -25,6 +24,7 @@ class PackedBatch:
 
     tokens: Tensor  # [1, t]
     positions: Tensor  # [1, t]
+    document_lengths: Tensor  # [t]: of each token's document
     documents: Documents
     target_indices: Tensor  # [n], in the t tokens
     per_target: dict[str, Tensor]  # [n, ...]
@@ -60,6 +60,7 @@ class PackedBatch:
         return cls(
             tokens=on_device(batch.tokens[None, own]),
             positions=on_device(batch.positions[None, own]),
+            document_lengths=on_device(np.repeat(documents.lengths, documents.lengths)[own]),
             documents=documents,
             target_indices=on_device(target_indices),
             per_target={name: on_device(values[numbers]) for name, values in batch.per_target.items()},
@@ -70,14 +71,11 @@ class PackedBatch:
         )
 
 
-def run_trunk(gpt: Any, batch: PackedBatch) -> Tensor:
+def run_trunk(gpt: GPTModel, batch: PackedBatch) -> Tensor:
     """This stage's layers. On the last stage the result is the final hidden states, before the output layer."""
     hidden = gpt.embedding(input_ids=batch.tokens, position_ids=batch.positions) if gpt.pre_process else None
-    table = None
-    if gpt.config.position_embedding_type == "rope":
-        positions = batch.positions[0] / (gpt.config.seq_len_interpolation_factor or 1)
-        table = rotary_table(gpt.rotary_pos_emb.inv_freq, positions, gpt.config.params_dtype)
+    tables = gpt.rope.tables(batch.positions[0], batch.document_lengths) if gpt.rope else {}
     result: Tensor = gpt.decoder(
-        hidden_states=hidden, attention_mask=None, rotary_pos_emb=table, packed_seq_params=batch.documents
+        hidden_states=hidden, attention_mask=None, rotary_pos_emb=tables, packed_seq_params=batch.documents
     )
     return result

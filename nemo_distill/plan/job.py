@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
+import math
 from pathlib import Path
 from typing import Any
 
 from nemo_distill.arithmetic import round_up
 from nemo_distill.data.corpus import Corpus
+from nemo_distill.data.sequences import Sequence
 from nemo_distill.data.tokenizer import load_pretrained
+from nemo_distill.errors import BadInput
 from nemo_distill.plan.models import ModelCheckpoint
 from nemo_distill.plan.teacher import TeacherSpec
 from nemo_distill.recipe import Recipe
@@ -45,7 +48,7 @@ class Job:
     layout: Layout
     corpus: Corpus
     vocab_size: int
-    """The tokenizer's. Further rows of either model are padding."""
+    """As `ResolvedModels.vocab_size`."""
     student: ModelCheckpoint
     """In a job with one model, that model, even if it is the teacher."""
     teacher: TeacherSpec = dataclasses.field(default_factory=TeacherSpec)
@@ -67,6 +70,23 @@ class Job:
         weights = {"load_balancing_loss": arch.moe_aux_loss_coeff * balances}
         weights["z_loss"] = arch.other.get("moe_z_loss_coeff") or 0.0
         return {name: weight for name, weight in weights.items() if weight and arch.num_moe_experts}
+
+    @property
+    def most_positions(self) -> float:
+        """The longest document that both models can read."""
+        archs = [model.arch for model in (self.student, self.teacher.checkpoint) if model]
+        return min(arch.learned_positions or math.inf for arch in archs)
+
+    def require_readable(self, sequence: Sequence) -> None:
+        """Refuse a row that an embedding has no entry for, of the kinds that planning cannot see."""
+        for segment in sequence.segments:
+            if len(segment.tokens) > self.most_positions:
+                problem = f"with its context it is longer than the model's {self.most_positions} positions; shorten it"
+            elif segment.tokens.max() >= self.vocab_size:
+                problem = "a text model lacks its image token; remove that, or set data.special_tokens: text"
+            else:
+                continue
+            raise BadInput(f"{sequence.source.rows.origin(segment.row[1])}: {problem}")
 
     def without_learning(self) -> "Job":
         """For passes that only go forward. Their batches are rounded up to what the layout needs."""

@@ -56,7 +56,8 @@ class _Stage:
         seen = (queries if layout.accelerator == "gpu" and self.size == 4 else keys) * layout.context
         attention = 2 * queries + 2 * (keys if recompute == "selective" else seen)
         inner = arch.expert_size * arch.moe_router_topk if arch.expert_size else arch.ffn_hidden_size
-        return 4 * residual + (attention + (4 if arch.gated_linear_unit else 2) * inner) / layout.tensor
+        normed = (6 if arch.post_layernorm else 4) * residual
+        return normed + (attention + (4 if arch.gated_linear_unit else 2) * inner) / layout.tensor
 
 
 def _on_stage(recipe: Recipe, student: _Stage, teacher: _Stage | None, trains: bool) -> dict[str, float]:

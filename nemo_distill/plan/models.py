@@ -15,6 +15,7 @@ from nemo_distill.plan.weights import Weights, ask_nemo, find_weights
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.models import Model
 from nemo_distill.recipe.module_names import layer_of
+from nemo_distill.runs.continuation import has_progress
 from nemo_distill.runs.folder import RunFolder
 from nemo_distill.specs.architecture import TENSOR_SHAPING, Architecture
 from nemo_distill.specs.selection import pruned_architecture
@@ -47,6 +48,16 @@ class ResolvedModels:
     tokenizer_location: str
     teacher: ModelSpec | None
     student: ModelSpec
+
+    @property
+    def vocab_size(self) -> int:
+        """The tokens that take part in a softmax. Further rows of either model are padding."""
+        return min(
+            self.tokenizer.size, *(model.arch.vocab_size or 0 for model in (self.teacher, self.student) if model)
+        )
+
+    def with_student(self, arch: Architecture) -> "ResolvedModels":
+        return dataclasses.replace(self, student=dataclasses.replace(self.student, arch=arch))
 
 
 def configured(arch: Architecture, section: Model, owner: str, launcher: Launcher) -> Architecture:
@@ -91,8 +102,7 @@ def find_teacher(recipe: Recipe, launcher: Launcher, needs_weights: bool) -> Mod
             raise BadInput(
                 "teacher.weights is required here; give it, or a teacher.cache that `nemo-distill cache` has filled"
             )
-        only_teaches = not recipe.student.prune or bool(recipe.student.weights)
-        weights = find_weights(section.weights, "teacher.weights", launcher, recipe.data.seq_length, only_teaches)
+        weights = find_weights(section.weights, "teacher.weights", launcher)
     except BadInput as error:
         # Weights that have gone since they filled the cache are not missed.
         if needs_weights or not recorded:
@@ -127,7 +137,7 @@ def _tokenizer(recipe: Recipe, teacher: ModelSpec | None, own: Weights | None) -
 
 
 def _random_architecture(
-    recipe: Recipe, teacher: ModelSpec | None, vocab_size: int, launcher: Launcher
+    recipe: Recipe, teacher: ModelSpec | None, tokenizer: Tokenizer, launcher: Launcher
 ) -> Architecture:
     section = recipe.student
     if section.nemo_recipe:
@@ -139,8 +149,8 @@ def _random_architecture(
         base = Architecture(family="llama", ffn_hidden_size=4 * sizes["hidden_size"], **sizes)
     else:
         raise BadInput(f"student needs weights, a nemo_recipe, or a config with {listing(_SIZES)}")
-    if (base.vocab_size or 0) < vocab_size:
-        base = base.changed(vocab_size=round_up(vocab_size, 128))
+    if (base.vocab_size or 0) < tokenizer.text_size:
+        base = base.changed(vocab_size=round_up(tokenizer.size, 128))
     base = base.changed(seq_length=max(base.seq_length, recipe.data.seq_length))
     return configured(base, section, "student", launcher)
 
@@ -165,7 +175,7 @@ def _with_head(arch: Architecture, recipe: Recipe, teacher: ModelSpec | None) ->
 
 
 def _require_fit(owner: str, arch: Architecture, recipe: Recipe, tokenizer: Tokenizer) -> None:
-    if (arch.vocab_size or 0) < tokenizer.size:
+    if (arch.vocab_size or 0) < tokenizer.text_size:
         raise BadInput(
             f"the {owner} has {arch.vocab_size} rows in its embedding, and the tokenizer {tokenizer.size} tokens; "
             f"set `tokenizer` to the {owner}'s, or resize the embedding"
@@ -189,17 +199,18 @@ def resolve_models(recipe: Recipe, launcher: Launcher, needs_teacher: bool = Fal
     """With `needs_teacher`, a cache does not stand in for the teacher's weights."""
     section = recipe.student
     teacher = find_teacher(recipe, launcher, needs_teacher or bool(section.prune and not section.weights))
-    tokens = recipe.data.seq_length
-    weights = find_weights(section.weights, "student.weights", launcher, tokens) if section.weights else None
+    weights = find_weights(section.weights, "student.weights", launcher) if section.weights else None
     tokenizer, location = _tokenizer(recipe, teacher, weights)
     if weights:
         source_arch = _architecture_with(weights, weights.arch, section, "student", launcher)
     elif section.prune and teacher and (weights := teacher.weights):
         source_arch = _architecture_with(weights, teacher.arch, section, "student", launcher)
     else:
-        source_arch = _random_architecture(recipe, teacher, tokenizer.size, launcher)
+        source_arch = _random_architecture(recipe, teacher, tokenizer, launcher)
     arch = pruned_architecture(source_arch, section.prune) if section.prune else source_arch
     arch = _with_head(arch, recipe, teacher)
+    if section.prune and section.prune.num_layers and has_progress(run := RunFolder.of(recipe)):
+        arch = arch.changed(**run.record().student.patterns_of(range(arch.num_layers)))  # of the layers that were kept
     _require_fit("student", arch, recipe, tokenizer)
     if teacher:
         _require_fit("teacher", teacher.arch, recipe, tokenizer)

@@ -9,8 +9,8 @@ from nemo_distill.data.corpus import Corpus
 from nemo_distill.data.forms import RowMaker
 from nemo_distill.data.survey import Survey
 from nemo_distill.errors import BadInput
+from nemo_distill.families import nemo_warnings
 from nemo_distill.hf.config import export_warnings, hf_config
-from nemo_distill.hf.reading import read_architecture
 from nemo_distill.launch.launcher import Launcher
 from nemo_distill.plan.constraints import LayoutConstraints
 from nemo_distill.plan.job import Job
@@ -50,6 +50,7 @@ class Plan:
         return [
             *self.survey.warnings,
             *(export_warnings(self.models.student.arch, self.recipe.task) if exports else ()),
+            *(nemo_warnings(self.models.student.arch) if self.constraints.trains else ()),
             *self._stretched_schedule(),
         ]
 
@@ -86,7 +87,7 @@ class Plan:
 
     def job_for(self, model: ModelCheckpoint) -> Job:
         """A job that runs one model forward."""
-        return Job(self.recipe, self.layout, self.corpus, self.models.tokenizer.size, model).without_learning()
+        return Job(self.recipe, self.layout, self.corpus, self.models.vocab_size, model).without_learning()
 
 
 def _constraints(recipe: Recipe, models: ResolvedModels, command: str) -> LayoutConstraints:
@@ -151,9 +152,6 @@ def make_plan(
     layout = place(constraints, launcher.task, elsewhere)
     survey = look_at_data(row_maker(recipe, models))
     teacher = choose_teacher(recipe, models, survey)
-    weights = models.teacher and models.teacher.weights
-    if weights and not weights.is_nemo and (survey.columns + survey.validation_columns)["teacher_tokens"]:
-        read_architecture(weights.folder, weights.key)  # With a context, its rows are longer than data.seq_length.
     steps, train = recipe.train.steps, recipe.train
     short = _short_steps(RunFolder.of(recipe), survey.corpus) if constraints.trains else []
     if train.epochs and survey.sequences:

@@ -93,7 +93,7 @@ def choose_for_eval(
 def teacher_cache(recipe: Recipe, models: ResolvedModels, corpus: Corpus | None, read_weights: bool) -> TeacherCache:
     """The recipe's cache, with all that its entries depend on. What is not known here is left out."""
     assert recipe.teacher and recipe.teacher.cache and models.teacher
-    section, weights, size = recipe.teacher.cache, models.teacher.weights, models.tokenizer.size
+    section, weights, size = recipe.teacher.cache, models.teacher.weights, models.vocab_size
     if size > MAX_VOCABULARY:
         raise BadInput(f"teacher.cache holds vocabularies of up to {MAX_VOCABULARY} ids, not {size}; remove it")
     teacher: dict[str, Any] = {

@@ -16,9 +16,9 @@ from nemo_distill.hub import HUB, local_folder
 from nemo_distill.launch.entrypoints import Entrypoint
 from nemo_distill.launch.launcher import Launcher
 from nemo_distill.runs.folder import RunFolder
-from nemo_distill.specs.architecture import Architecture
+from nemo_distill.specs.architecture import ARCHITECTURE_FILE, ARCHITECTURE_FORMAT, Architecture
 from nemo_distill.specs.gpt_fields import UNSUPPORTED
-from nemo_distill.storage import digest, digest_files, home, write_json
+from nemo_distill.storage import digest, digest_files, home, read_versioned, write_json
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,11 +72,14 @@ def _of_checkpoint(folder: Path, location: str, key: str, launcher: Launcher) ->
     return Weights(location, key, folder, True, Architecture(**found["architecture"]), tokenizer)
 
 
-def find_weights(location: str, key: str, launcher: Launcher, tokens: int = 0, only_teaches: bool = False) -> Weights:
-    """The last two arguments are `hf_shape.architecture_of`'s."""
+def find_weights(location: str, key: str, launcher: Launcher) -> Weights:
+    """From configs and headers alone. `key` is the recipe key that gave `location`."""
     folder = local_folder(location, key)
     if (run := RunFolder(folder)).is_started:
         return _of_run(run, location, key)
+    if (file := folder / ARCHITECTURE_FILE).exists() and (folder / "weights").is_dir():
+        arch = Architecture(**read_versioned(file, ARCHITECTURE_FORMAT)["architecture"])
+        return Weights(location, key, folder, True, arch, str(folder / "tokenizer"))
     if (folder / "context").is_dir():
         return _of_checkpoint(folder, location, key, launcher)
     refuse_adapter(folder, location, key)
@@ -85,7 +88,7 @@ def find_weights(location: str, key: str, launcher: Launcher, tokens: int = 0, o
             f"{key}: {location} is not a Hugging Face model (config.json), a NeMo 2 checkpoint (context/ and weights/) "
             "or a run folder; give one of those"
         )
-    arch = read_architecture(folder, key, tokens, only_teaches)
+    arch = read_architecture(folder, key)
     if not location.startswith(HUB):
         require_whole(folder, arch, key)
     return Weights(location, key, folder, False, arch, location if has_tokenizer(folder) else None)

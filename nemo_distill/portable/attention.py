@@ -34,7 +34,7 @@ def kernel_for(config: Any) -> str:
     return BY_DOCUMENT if config.bf16 or config.window_size or config.attention_dropout else EFFICIENT
 
 
-@functools.lru_cache(maxsize=2 * _ALIGNMENT)
+@functools.lru_cache(maxsize=4 * _ALIGNMENT)
 def _whole_mask(keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
     """For a block of queries that ends where the keys end. Every smaller mask is its lower right corner."""
     columns = torch.arange(keys + -keys % _ALIGNMENT, device=device)
@@ -61,11 +61,12 @@ def _parts(tensor: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
 class DocumentAttention(nn.Module):
     """Megatron's `core_attention`, on PyTorch's fused attention."""
 
-    def __init__(self, config: Any, pg_collection: Any, **_: Any) -> None:
+    def __init__(self, config: Any, layer_number: int, pg_collection: Any, **_: Any) -> None:
         super().__init__()
         self.kernel = kernel_for(config)
         self._context_group = pg_collection.cp
-        self._window: int | None = config.window_size[0] if config.window_size else None
+        self._window: int | None = config.arch.window_of(layer_number - 1)
+        self._scale: float | None = config.softmax_scale
         self._dropout, self._sequence_parallel = config.attention_dropout, config.sequence_parallel
 
     def forward(
@@ -101,13 +102,13 @@ class DocumentAttention(nn.Module):
             window = {"window_size_left": -1 if self._window is None else self._window, "window_size_right": 0}
             dropout = self._dropout * self.training
             output, *_ = torch.ops.aten._flash_attention_forward(
-                query, key, value, *sizes, dropout, True, False, **window
+                query, key, value, *sizes, dropout, True, False, scale=self._scale, **window
             )
         else:
             heads = [tensor[None].contiguous() for tensor in (query, *_for_each_head(query, key, value))]
             learns = any(tensor.requires_grad for tensor in heads)
             output, *_ = torch.ops.aten._efficient_attention_forward(
-                *heads, None, *sizes, 0.0, _CAUSAL_FROM_BOTTOM_RIGHT, learns
+                *heads, None, *sizes, 0.0, _CAUSAL_FROM_BOTTOM_RIGHT, learns, scale=self._scale
             )
         return cast(Tensor, output).reshape(query.shape)
 
@@ -132,6 +133,6 @@ class DocumentAttention(nn.Module):
         query, key, value = (tensor[None].transpose(1, 2) for tensor in (query, key, value))
         dropout, grouped = self._dropout * self.training, query.shape[1] != key.shape[1]
         output = F.scaled_dot_product_attention(
-            query, key, value, mask, dropout, is_causal=mask is None, enable_gqa=grouped
+            query, key, value, mask, dropout, is_causal=mask is None, scale=self._scale, enable_gqa=grouped
         )
         return output.transpose(1, 2).squeeze(0)

@@ -24,13 +24,6 @@ def _run(function: Callable[..., Result], first: Tensor, *others: object) -> Res
     return (tuned(function, True) if _is_compiled(first) else function)(first, *others)
 
 
-def rotary_table(inverse_frequencies: Tensor, positions_t: Tensor, dtype: torch.dtype) -> Tensor:
-    """[2, t, 1, r]: cosines, and sines with the sign that each half of a head needs."""
-    angles = torch.outer(positions_t.float(), inverse_frequencies)[:, None]
-    cos, sin = angles.cos(), angles.sin()
-    return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)]).to(dtype)
-
-
 def _rope(heads_tad: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
     size = cos.shape[-1]
     if size < heads_tad.shape[-1]:
@@ -51,6 +44,7 @@ class _Rope(torch.autograd.Function):
 
 
 def apply_rope(heads_tad: Tensor, table: Tensor) -> Tensor:
+    """`table` is one of `Rope.tables`."""
     rotated: Tensor = _Rope.apply(heads_tad, table)
     return rotated
 

@@ -1,6 +1,7 @@
 """The layer spec: Transformer Engine's parts on a GPU that has it, and ours elsewhere, with the same parameters."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -12,7 +13,7 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.moe import moe_layer
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import TransformerLayer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nemo_distill.portable.attention import DocumentAttention, kernel_for
@@ -50,16 +51,19 @@ def recomputed(function: Callable[..., Any], *arguments: Any, **options: Any) ->
 
 
 class PackedSelfAttention(SelfAttention):
-    """Self-attention over one stream of documents, rotated by each token's own position.
+    """Self-attention over packed sequences, with RoPE from position ids.
 
-    Megatron's rotation ignores position ids, and needs each document padded for context parallelism.
+    Megatron's RoPE ignores position ids, and needs each document padded for context parallelism.
     """
 
     recompute = False
 
-    def forward(self, hidden: Tensor, *, rotary_pos_emb: Tensor | None, packed_seq_params: Documents, **_: Any) -> Any:
+    def forward(
+        self, hidden: Tensor, *, rotary_pos_emb: dict[str, Tensor], packed_seq_params: Documents, **_: Any
+    ) -> Any:
+        table = rotary_pos_emb.get(self.config.arch.rope_of(self.layer_number - 1))
         heads = [tensor.squeeze(1) for tensor in self.get_query_key_value_tensors(hidden)]
-        arguments: tuple[Any, ...] = (*heads, rotary_pos_emb, packed_seq_params)
+        arguments: tuple[Any, ...] = (*heads, table, packed_seq_params)
         recomputes = self.recompute and self.training
         attended = recomputed(self._attend, *arguments) if recomputes else self._attend(*arguments)
         return self.linear_proj(attended.reshape(len(attended), 1, -1))
@@ -71,12 +75,27 @@ class PackedSelfAttention(SelfAttention):
         return self.core_attention(query, key, value.contiguous(), None, **options)
 
 
+def _after_norm(linear: nn.Module, config: Any, bias_dropout_add: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives `linear` a `post_layernorm`, under NeMo's name. It is applied outside, and so after an adapter's sum."""
+    linear.post_layernorm = norm = Norm(config, config.hidden_size)
+
+    def add(training: bool, fused: bool, output_and_bias: Any, residual: Tensor, dropout: float) -> Any:
+        output, bias = output_and_bias
+        normed = norm(output if bias is None else output + bias)
+        return bias_dropout_add(training, fused)((normed, None), residual, dropout)
+
+    return lambda *mode: functools.partial(add, *mode)
+
+
 class Layer(TransformerLayer):
     recompute = False
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         with mock.patch.object(moe_layer, "TopKRouter", Router):  # Megatron's spec has no place for the router.
             super().__init__(*arguments, **options)
+        if self.config.arch.post_layernorm:
+            self.self_attn_bda: Any = _after_norm(self.self_attention.linear_proj, self.config, self.self_attn_bda)
+            self.mlp_bda: Any = _after_norm(self.mlp.linear_fc2, self.config, self.mlp_bda)
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
         if self.recompute and self.training:
@@ -95,15 +114,15 @@ def attention_kernel(config: Any) -> str:
 
 
 def block_spec(config: Any, vp_stage: int | None = None) -> TransformerBlockSubmodules:
-    shape = {"num_experts": config.num_moe_experts, "qk_layernorm": config.qk_layernorm}
+    features = {"num_experts": config.num_moe_experts, "qk_layernorm": config.qk_layernorm}
     if has_transformer_engine():
         from megatron.core.extensions.transformer_engine import TENorm as norm
 
         spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
-            **shape, moe_grouped_gemm=config.moe_grouped_gemm
+            **features, moe_grouped_gemm=config.moe_grouped_gemm
         )
     else:
-        norm, spec = Norm, gpt_layer_specs.get_gpt_layer_local_spec(**shape, normalization=config.normalization)
+        norm, spec = Norm, gpt_layer_specs.get_gpt_layer_local_spec(**features, normalization=config.normalization)
         parts, attention = spec.submodules, spec.submodules.self_attention.submodules
         parts.input_layernorm, attention.linear_qkv, parts.sharded_state_dict_keys_map = IdentityOp, NormLinear, {}
         attention.q_layernorm = attention.k_layernorm = Norm if config.qk_layernorm else IdentityOp

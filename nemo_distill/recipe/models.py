@@ -13,7 +13,7 @@ class Model(Section):
     nemo_recipe: str | None = None
     """Take the architecture from this module of `nemo.collections.llm.recipes`, not from the weights."""
     config: dict[str, Any] = {}
-    """`GPTConfig` fields to override. `activation_func` is a name: silu, gelu, relu or squared_relu."""
+    """`GPTConfig` fields to override. `activation_func` is a name: silu, gelu, gelu_tanh, relu or squared_relu."""
 
 
 class Cache(Section):

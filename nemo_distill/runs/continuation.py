@@ -23,10 +23,13 @@ def moved_inputs(folder: RunFolder, recipe: Recipe) -> dict[str, str]:
     return {key: path for key, path in before.items() if now.get(key, path) != path}
 
 
-def _architecture_changes(owner: str, before: Architecture | None, after: Architecture | None) -> list[str]:
+def _architecture_changes(
+    owner: str, before: Architecture | None, after: Architecture | None, tokens: int
+) -> list[str]:
     """A model's config file may have been edited, and `null` in a recipe's `config` is a value."""
     dumps = [
-        arch and arch.spelt_out().model_dump(mode="json", exclude={"hf_settings"}) | {"id2label": label_names(arch)}
+        arch
+        and arch.spelt_out(tokens).model_dump(mode="json", exclude={"hf_settings"}) | {"id2label": label_names(arch)}
         for arch in (before, after)
     ]
     return [describe_change(f"the {owner}'s {name}", *pair) for name, pair in differences(dumps).items()]
@@ -44,8 +47,8 @@ def _changes(folder: RunFolder, recipe: Recipe, record: Record) -> list[str]:
     changed = fixed_settings(earlier, recipe)
     settings = [describe_change(key, *pair) for key, pair in changed.items() if key not in moved]
     return settings or [
-        *_architecture_changes("student", stored.student, record.student),
-        *_architecture_changes("teacher", stored.teacher, record.teacher),
+        *_architecture_changes("student", stored.student, record.student, recipe.data.seq_length),
+        *_architecture_changes("teacher", stored.teacher, record.teacher, recipe.data.seq_length),
         *(
             f"  {name}: its content has changed" + f" (it was {moved.get(name)})" * (name in moved)
             for name, content in record.inputs.items()

@@ -1,22 +1,46 @@
 """A model's architecture, in `GPTConfig`'s own words but without importing it."""
 
-from collections.abc import Callable, Collection
-from typing import Any, Literal
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_serializer,
+)
 
 from nemo_distill.errors import BadInput, suggestion
 from nemo_distill.specs.gpt_fields import HARMLESS, ROUTER_TRAINING, UNSUPPORTED, is_unsupported, setter_of
+from nemo_distill.specs.rope import LongRope, Yarn
 
 TENSOR_SHAPING = (
     *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "groups", "head_size", "normalization"),
     *("gated_linear_unit", "add_bias_linear", "has_qkv_bias", "qk_layernorm", "share_embeddings_and_output_weights"),
-    *("num_moe_experts", "expert_size", "learned_positions"),
+    *("num_moe_experts", "expert_size", "learned_positions", "post_layernorm"),
 )
+BEYOND_GPT_CONFIG = ("rope_scaling", "rotary_base_local", "post_layernorm", "scale_embeddings")
+ARCHITECTURE_FILE, ARCHITECTURE_FORMAT = "architecture.json", 1
+"""In a `student/` that has any of those, which its NeMo context therefore cannot describe."""
+PATTERNS = ("window_attn_skip_freq", "no_rope_freq")
+# Fields that format 1 lacks. A dump leaves them out while they are off, so what is stored and keyed stays as it was.
+_ADDED_LATER = (*BEYOND_GPT_CONFIG, *PATTERNS, "softmax_scale")
+Pattern = Annotated[tuple[Literal[0, 1], ...], Field(min_length=1)]
+"""A flag for each layer. One that is shorter than the model repeats."""
+
+
+def _flag(pattern: Sequence[int], layer: int) -> int:
+    return pattern[layer % len(pattern)]
 
 
 class Architecture(BaseModel):
-    """Apart from `family`, `num_labels`, `other` and `hf_settings`, each field is the `GPTConfig` field of its name."""
+    """All that layers, planning and conversion know of a model. Fields have `GPTConfig`'s names, where it has them."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
@@ -36,12 +60,19 @@ class Architecture(BaseModel):
     layernorm_epsilon: float = Field(default=1e-5, gt=0)
     layernorm_zero_centered_gamma: bool = False
     qk_layernorm: bool = False
-    activation_func: Literal["silu", "gelu", "relu", "squared_relu"] = "silu"
+    post_layernorm: bool = False
+    """The outputs of attention and MLP are normed too, before they join the residual stream."""
+    scale_embeddings: bool = False
+    """By the square root of the hidden size."""
+    activation_func: Literal["silu", "gelu", "gelu_tanh", "relu", "squared_relu"] = "silu"
     gated_linear_unit: bool = True
     add_bias_linear: bool = False
     add_qkv_bias: bool = False
     window_size: tuple[PositiveInt, Literal[0]] | None = None
     """How many earlier tokens a token sees, besides itself."""
+    window_attn_skip_freq: Pattern | None = None
+    """1 for the layers that have that window; None for all. A number n: all but each n-th."""
+    softmax_scale: PositiveFloat | None = None
 
     position_embedding_type: Literal["rope", "learned_absolute"] = "rope"
     rotary_base: float = Field(default=10000, gt=0)
@@ -52,6 +83,11 @@ class Architecture(BaseModel):
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     old_context_len: int = 8192
+    rope_scaling: Annotated[Yarn | LongRope, Field(discriminator="rope_type")] | None = None
+    rotary_base_local: PositiveFloat | None = None
+    """If set, the layers with a window have RoPE of this base, and without scaling."""
+    no_rope_freq: Pattern | None = None
+    """1 for the layers without RoPE. A number n: each n-th."""
 
     num_moe_experts: PositiveInt | None = None
     moe_ffn_hidden_size: PositiveInt | None = None
@@ -69,6 +105,38 @@ class Architecture(BaseModel):
     """Further `GPTConfig` fields, which leave the outputs of a model as they are unless it is training."""
     hf_settings: dict[str, Any] = {}
     """Token ids, label names and generation settings that an export carries over."""
+
+    @field_validator(*PATTERNS, mode="before")
+    @classmethod
+    def _period_as_pattern(cls, given: object, info: ValidationInfo) -> object:
+        if not isinstance(given, int) or given < 1:
+            return given
+        usual = int(info.field_name == "window_attn_skip_freq")
+        return [usual] * (given - 1) + [1 - usual]
+
+    @field_validator("rope_scaling", mode="before")
+    @classmethod
+    def _older_spelling(cls, given: object) -> object:
+        return {"rope_type" if k == "type" else k: v for k, v in given.items()} if isinstance(given, dict) else given
+
+    @model_serializer(mode="wrap")
+    def _without_unused_additions(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        return {name: value for name, value in dump(self).items() if value or name not in _ADDED_LATER}
+
+    def window_of(self, layer: int) -> int | None:
+        """How many earlier tokens a token sees in this layer, counted from 0. None for all."""
+        slides = _flag(self.window_attn_skip_freq or (1,), layer)
+        return self.window_size[0] if self.window_size and slides else None
+
+    def rope_of(self, layer: int) -> Literal["global", "local"] | None:
+        if self.position_embedding_type != "rope" or _flag(self.no_rope_freq or (0,), layer):
+            return None
+        return "local" if self.rotary_base_local and self.window_of(layer) else "global"
+
+    def patterns_of(self, layers: Sequence[int]) -> dict[str, tuple[int, ...] | None]:
+        """The `PATTERNS` of a model that is made of these layers."""
+        own = {name: getattr(self, name) for name in PATTERNS}
+        return {name: pattern and tuple(_flag(pattern, layer) for layer in layers) for name, pattern in own.items()}
 
     @property
     def groups(self) -> int:
@@ -91,6 +159,14 @@ class Architecture(BaseModel):
         return self.seq_length if self.position_embedding_type == "learned_absolute" else 0
 
     @property
+    def _scalings(self) -> tuple[object, ...]:
+        return self.scale_factor, self.seq_len_interpolation_factor, self.rope_scaling
+
+    @property
+    def rope_channels(self) -> int:
+        return int(self.head_size * self.rotary_percent)
+
+    @property
     def tied(self) -> bool:
         return self.share_embeddings_and_output_weights and not self.num_labels
 
@@ -105,7 +181,8 @@ class Architecture(BaseModel):
         inner = self.expert_size or self.ffn_hidden_size
         fc1 = inner * (1 + self.gated_linear_unit)
         mlp = (fc1 + inner) * hidden + (fc1 + hidden) * self.add_bias_linear
-        norms = (2 * hidden + 2 * self.head_size * self.qk_layernorm) * (1 + (self.normalization == "LayerNorm"))
+        gains = (4 if self.post_layernorm else 2) * hidden + (2 * self.head_size if self.qk_layernorm else 0)
+        norms = 2 * gains if self.normalization == "LayerNorm" else gains
         attention = (qkv + attended) * hidden + qkv * self.has_qkv_bias + hidden * self.add_bias_linear
         return attention + norms + (self.num_moe_experts * (mlp + hidden) if self.num_moe_experts else mlp)
 
@@ -118,10 +195,24 @@ class Architecture(BaseModel):
     def changed(self, **fields: Any) -> "Architecture":
         return Architecture(**self.model_dump() | fields)
 
-    def spelt_out(self) -> "Architecture":
-        """With the sizes that follow from others filled in, so that two descriptions of one model are equal."""
+    def spelt_out(self, tokens: float = math.inf) -> "Architecture":
+        """In one spelling, so that two descriptions of a model that agree on up to `tokens` tokens are equal.
+
+        The first release gave every layer the window of a mixed model, which was right if the window hid nothing.
+        """
+        layers, is_scaled = range(self.num_layers), any(self._scalings)
+        slides = [int(self.window_of(layer) is not None) for layer in layers]
+        lacks_rope = self.patterns_of(layers)["no_rope_freq"] or ()
+        local = self.rotary_base_local if is_scaled or self.rotary_base_local != self.rotary_base else None
+        matters = self.window_size and (local or self.window_size[0] + 1 < tokens)
         return self.changed(
-            num_query_groups=self.groups, kv_channels=self.head_size, moe_ffn_hidden_size=self.expert_size
+            num_query_groups=self.groups,
+            kv_channels=self.head_size,
+            moe_ffn_hidden_size=self.expert_size,
+            window_size=self.window_size if any(slides) else None,
+            window_attn_skip_freq=slides if matters and any(slides) and not all(slides) else None,
+            rotary_base_local=local if any(slides) else None,
+            no_rope_freq=lacks_rope if any(lacks_rope) else None,
         )
 
     def overridden(
@@ -143,21 +234,37 @@ class Architecture(BaseModel):
             result = self.changed(**{name: config[name] for name in own}, other=other)
         except ValidationError as error:
             problem = error.errors()[0]
-            raise BadInput(f"{key}.{problem['loc'][0]}: {problem['msg']}, not {problem['input']!r}") from None
-        if problem_text := result._problem():
+            name = ".".join(str(part) for part in problem["loc"][::2])  # without the kind of a RoPE scaling
+            raise BadInput(f"{key}.{name}: {problem['msg']}, not {problem['input']!r}") from None
+        if config.get("window_attn_skip_freq") and not result.window_size:
+            raise BadInput(f"{key}.window_attn_skip_freq chooses the layers with a sliding window; set window_size too")
+        for name in own.intersection(PATTERNS):
+            if isinstance(config[name], list) and len(config[name]) > result.num_layers:
+                raise BadInput(
+                    f"{key}.{name} has {len(config[name])} entries for {result.num_layers} layers; shorten it"
+                )
+        if problem_text := result.problem():
             raise BadInput(f"{key}: {problem_text}")
         return result
 
-    def _problem(self) -> str | None:
+    def problem(self) -> str | None:
+        """Why no model can be built of it, and the remedy."""
         heads = self.num_attention_heads
         if heads % self.groups:
             return f"num_attention_heads={heads} is no multiple of num_query_groups={self.groups} (KV heads); set both"
         if not self.kv_channels and self.hidden_size % heads:
             return f"num_attention_heads={heads} does not divide hidden_size={self.hidden_size}; set kv_channels"
-        if self.position_embedding_type == "rope" and int(self.head_size * self.rotary_percent) % 2:
+        if self.position_embedding_type == "rope" and self.rope_channels % 2:
             return f"the head size {self.head_size} gives an odd number of RoPE channels; set kv_channels"
         if self.scale_factor and (self.family != "llama" or self.position_embedding_type != "rope"):
             return "scale_factor (Llama 3 RoPE scaling) needs a Llama model with RoPE; set it to null"
+        if self.rope_scaling and (any(self._scalings[:2]) or self.position_embedding_type != "rope"):
+            return "rope_scaling needs RoPE, with scale_factor and seq_len_interpolation_factor null"
+        scaling, pairs = self.rope_scaling, self.rope_channels // 2
+        if isinstance(scaling, LongRope) and {len(scaling.short_factor), len(scaling.long_factor)} != {pairs}:
+            return f"LongRoPE's short_factor and long_factor need {pairs} numbers each at this head size (kv_channels)"
+        if self.num_moe_experts and self.post_layernorm:
+            return "post_layernorm does not apply to a model with experts"
         if self.num_moe_experts and (self.add_bias_linear or self.moe_router_topk > self.num_moe_experts):
             return "experts take no bias, and moe_router_topk is at most num_moe_experts"
         balancing = self.other.get("moe_router_load_balancing_type")

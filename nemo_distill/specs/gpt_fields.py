@@ -9,8 +9,7 @@ UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("multi_latent_attention", "rotary_interleaved", "heterogeneous_block_specs"), False),
     **dict.fromkeys(("moe_router_enable_expert_bias", "moe_apply_probs_on_input", "qk_l2_norm"), False),
     "moe_router_force_load_balancing": False,
-    **dict.fromkeys(("mtp_num_layers", "softmax_scale", "no_rope_freq", "window_attn_skip_freq")),
-    **dict.fromkeys(("activation_func_clamp_value", "moe_shared_expert_intermediate_size")),
+    **dict.fromkeys(("mtp_num_layers", "activation_func_clamp_value", "moe_shared_expert_intermediate_size")),
     **dict.fromkeys(("moe_router_topk_scaling_factor", "moe_router_group_topk", "moe_expert_capacity_factor")),
     "moe_router_topk_limited_devices": None,  # an older name of moe_router_group_topk
     "softmax_type": "vanilla",

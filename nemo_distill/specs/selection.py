@@ -1,4 +1,4 @@
-"""What pruning keeps: the shape that a recipe asks for, and the parts that importance picks."""
+"""What pruning keeps: the architecture that a recipe asks for, and the parts that importance picks."""
 
 import dataclasses
 
@@ -20,7 +20,8 @@ class Importance:
     channels: Array  # [hidden]
     neurons: Array  # [layers, ffn]
     heads: Array  # [layers, heads]
-    energy: Array  # [2 · layers + 1, hidden]: each channel's share of the squared input of each norm
+    energy: Array  # [norms, hidden]: each channel's share of the squared input of each norm
+    """Each layer's two norms, the final norm, and then, if the model has them, each layer's two post-norms."""
 
 
 @dataclasses.dataclass
@@ -59,7 +60,9 @@ def pruned_architecture(source: Architecture, prune: Prune) -> Architecture:
             f"student.prune.num_attention_heads={heads} cannot be kept with {groups} KV heads of {per_group} each; "
             f"use {choices}, or set num_query_groups"
         )
-    sizes = {"num_layers": source.num_layers - len(prune.drop_layers)} | prune.sizes
+    # Which layers `num_layers` keeps is known only after measuring. Until then, the first ones stand in.
+    layers = [layer for layer in range(source.num_layers) if layer not in prune.drop_layers][: prune.num_layers]
+    sizes = prune.sizes | {"num_layers": len(layers)} | source.patterns_of(layers)
     sizes |= {"num_attention_heads": heads, "num_query_groups": groups, "kv_channels": source.head_size}
     return source.changed(**sizes)
 

@@ -45,7 +45,7 @@ def continuations(
             (row, number): (*prompts[number], *tokens)
             for row, owner in enumerate(owners)
             for number, tokens in enumerate(new[owner])
-            if not ends.intersection(tokens[-1:])
+            if not ends.intersection(tokens[-1:]) and len(prompts[number]) + count <= runner.job.most_positions
         }
         if not going:
             break

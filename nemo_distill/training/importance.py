@@ -19,13 +19,21 @@ from nemo_distill.specs.selection import Importance
 from nemo_distill.training.runner import ModelRunner
 
 
+def _written(linear: Any) -> Tensor:
+    """The weight of a layer that writes to the residual stream, times the gain of its post-norm."""
+    weight: Tensor = linear.weight.float()
+    if norm := getattr(linear, "post_layernorm", None):
+        weight = weight * (norm.weight.float() + float(norm.config.layernorm_zero_centered_gamma))[:, None]
+    return weight
+
+
 class _Sums:
     """Each rank adds what it sees to tables of the whole model; one all-reduce then completes them."""
 
     def __init__(self, job: Job, device: torch.device) -> None:
         arch, self._layout = job.student.arch, job.layout
         self._head_size, self._tensor_rank = arch.head_size, parallel_state.get_tensor_model_parallel_rank()
-        norms = (2 * arch.num_layers + 1, arch.hidden_size)
+        norms = ((4 if arch.post_layernorm else 2) * arch.num_layers + 1, arch.hidden_size)
         sizes = {"layers": (arch.num_layers,), "normed": norms, "energy": norms}
         sizes |= {
             "neurons": (arch.num_layers, arch.ffn_hidden_size),
@@ -34,6 +42,7 @@ class _Sums:
         self.tables = {name: torch.zeros(size, dtype=torch.float64, device=device) for name, size in sizes.items()}
 
     def watch(self, gpt: Any) -> None:
+        arch = gpt.config.arch
         gpt.register_forward_pre_hook(self._note_padding, with_kwargs=True)
         for layer in gpt.decoder.layers:
             number, attention = layer.layer_number - 1, layer.self_attention
@@ -44,8 +53,12 @@ class _Sums:
                 mlp_norm = functools.partial(self._norm, 2 * number + 1, gpt.config)
                 layer.mlp.linear_fc1.register_forward_pre_hook(mlp_norm)
                 layer.mlp.linear_fc2.register_forward_pre_hook(functools.partial(self._neurons, number))
+            for part, linear in enumerate((attention.linear_proj, layer.mlp.linear_fc2) if arch.post_layernorm else ()):
+                row = 2 * arch.num_layers + 1 + 2 * number + part
+                linear.post_layernorm.register_forward_pre_hook(functools.partial(self._energy, row))
         if gpt.post_process:
-            gpt.decoder.final_layernorm.register_forward_pre_hook(functools.partial(self._norm, -1, gpt.config))
+            final = functools.partial(self._norm, 2 * arch.num_layers, gpt.config)
+            gpt.decoder.final_layernorm.register_forward_pre_hook(final)
 
     def _note_padding(self, _module: Any, _arguments: Any, options: dict[str, Any]) -> None:
         self._is_token: Tensor = options["batch"].is_token
@@ -68,19 +81,22 @@ class _Sums:
 
     def _norm(self, number: int, config: Any, module: Any, arguments: Any) -> None:
         given = self._residual(arguments[0])
-        gain = module.weight if number == -1 else module.layer_norm_weight
+        gain = getattr(module, "layer_norm_weight", module.weight)
         self.tables["normed"][number] += normalised(given, gain.float(), None, config).square().sum(0)
-        self.tables["energy"][number] += F.normalize(given, dim=1).square().sum(0)
+        self._energy(number, module, arguments)
+
+    def _energy(self, number: int, _module: Any, arguments: Any) -> None:
+        self.tables["energy"][number] += F.normalize(self._residual(arguments[0]), dim=1).square().sum(0)
 
     def _neurons(self, layer: int, module: Any, arguments: Any) -> None:
         """The squared length of what each neuron writes to the residual stream."""
         activations = arguments[0][self._is_token, 0].float().square().sum(0)
-        self._own("neurons", layer).add_(activations * module.weight.float().square().sum(0))
+        self._own("neurons", layer).add_(activations * _written(module).square().sum(0))
 
     def _heads(self, layer: int, module: Any, arguments: Any) -> None:
         """The squared length of what each head writes to the residual stream."""
         heads = arguments[0][self._is_token, 0].float().unflatten(1, (-1, self._head_size))
-        weight = module.weight.float().unflatten(1, (-1, self._head_size))
+        weight = _written(module).unflatten(1, (-1, self._head_size))
         overlaps = torch.einsum("tad,tae->ade", heads, heads) * torch.einsum("had,hae->ade", weight, weight)
         self._own("heads", layer).add_(overlaps.sum((1, 2)))
 

@@ -89,7 +89,10 @@ class ModelRunner:
         layout = self.job.layout
         multiple = layout.pipeline if layout.virtual_pipeline else 1
         count = ceil_div(len(sequences), self.job.recipe.train.micro_batch_size * layout.data * multiple) * multiple
-        return self.batcher(average).micro_batches(list(sequences), count)
+        batches = self.batcher(average).micro_batches(list(sequences), count)
+        for sequence in (sequence for batch in batches for sequence in batch.sequences):
+            self.job.require_readable(sequence)
+        return batches
 
     def metric_sums(self, names: list[str]) -> MetricSums:
         return MetricSums(names, self.job.corpus.channels, self.strategy.root_device)

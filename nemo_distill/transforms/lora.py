@@ -12,6 +12,7 @@ from nemo.collections.llm.peft.utils import ParallelLinearAdapter, get_adapter_a
 from torch import Tensor, nn
 
 from nemo_distill.hf.adapter import LORA_IN, LORA_OUT, write_adapter
+from nemo_distill.hf.config import exported_family
 from nemo_distill.hf.files import write_hf, write_tokens
 from nemo_distill.models.gpt import seeded
 from nemo_distill.plan.job import Export
@@ -81,10 +82,12 @@ class Lora(StudentTransform):
         plain = {name: tensor for name, tensor in tensors.items() if not self.owns(name)}
         if "adapter" in export.names:
             (folder := to / "adapter").mkdir()
+            arch = self._arch
             if export.writes_base:
+                arch = arch.changed(family=exported_family(arch).model_type)
                 write_hf(folder / "base", self._arch, plain, export.recipe.task, export.pretrained, export.end_tokens)
             write_tokens(folder, self._arch, export.pretrained, export.end_tokens)
-            write_adapter(folder, tensors, self._arch, self._settings, export.base, export.revision)
+            write_adapter(folder, tensors, arch, self._settings, export.base, export.revision)
         for module in (name.removesuffix(LORA_IN) for name in tensors if name.endswith(LORA_IN)):
             base, scale = plain[f"{module}.weight"], self._settings.alpha / self._settings.rank
             update = tensors[module + LORA_OUT].float() @ tensors[module + LORA_IN].float()

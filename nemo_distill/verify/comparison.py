@@ -99,7 +99,7 @@ class _Run:
         return tensor.bfloat16().double() if self._job.recipe.train.precision == "bf16" else tensor
 
     def _decay(self, name: str, weight: Tensor) -> float:
-        decays = weight.dim() > 1 and (self._optim.decay_embeddings or name != EMBEDDING)
+        decays = weight.dim() > 1 and (self._optim.decay_embeddings or not name.startswith("embedding."))
         return 1 - self._optim.lr * self._optim.weight_decay * decays
 
     def _move(self, exp_avg: Tensor, exp_avg_sq: Tensor, step: int) -> Tensor:

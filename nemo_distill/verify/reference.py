@@ -25,7 +25,7 @@ from nemo_distill.verify.inputs import hf_model
 def _module_name(name: str, own: ModuleNames) -> str:
     """What `transformers` calls the module of a hidden pair."""
     if not name.startswith("decoder.layers."):
-        return own.embedding if name == "embedding" else own.final_norm
+        return own.embedding_output or own.embedding if name == "embedding" else own.final_norm
     parts = {"layers": own.layers, "self_attention": own.attention, "mlp": own.mlp}
     parts |= {"input_layernorm": own.attention_norm, "pre_mlp_layernorm": own.mlp_norm}
     return ".".join(parts.get(part, part) for part in name.split(".")[1:4])

@@ -5,9 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from nemo_distill.hf.config import is_exportable
 from nemo_distill.recipe import Recipe
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.specs.layout import Layout
+from nemo_distill.specs.rope import LongRope
 from nemo_distill.verify.cases import Case
 
 STEPS = 3
@@ -26,7 +28,10 @@ def twin_of(arch: Architecture, layout: Layout, is_teacher: bool) -> Architectur
     """The head size stays, as it decides the attention kernel. The teacher is wider and deeper."""
     unit, experts = math.lcm(32, layout.tensor), arch.num_moe_experts and max(4, 2 * layout.expert)
     hidden = unit * (2 + is_teacher)
-    return arch.changed(
+    scaling = arch.rope_scaling
+    if isinstance(scaling, LongRope):  # so that some rows are longer, and some are not
+        scaling = scaling.model_copy(update={"original_max_position_embeddings": 30})
+    twin = arch.changed(
         num_layers=max(2, layout.stages) + is_teacher,
         hidden_size=hidden,
         ffn_hidden_size=4 * unit,
@@ -36,6 +41,9 @@ def twin_of(arch: Architecture, layout: Layout, is_teacher: bool) -> Architectur
         vocab_size=vocabulary(layout) + 2 * is_teacher,
         seq_length=max(SEQ_LENGTH, arch.seq_length),
         window_size=arch.window_size and (7, 0),
+        window_attn_skip_freq=arch.window_attn_skip_freq and (1, 0),
+        no_rope_freq=arch.no_rope_freq and (0, 1),
+        rope_scaling=scaling,
         num_moe_experts=experts,
         moe_ffn_hidden_size=arch.moe_ffn_hidden_size and 2 * unit,
         moe_router_topk=min(2, arch.moe_router_topk),
@@ -44,6 +52,14 @@ def twin_of(arch: Architecture, layout: Layout, is_teacher: bool) -> Architectur
         hf_settings={},
         other={},
         **dict.fromkeys(("moe_aux_loss_coeff", "hidden_dropout", "attention_dropout"), 0.0),  # No reference has these.
+    )
+    if is_exportable(twin):
+        return twin
+    groups = layout.tensor * (1 + is_teacher)  # Some families have no head size but the width over the heads.
+    heads = groups * twin.num_attention_heads // twin.groups
+    hidden = heads * twin.head_size
+    return twin.changed(
+        hidden_size=hidden, num_attention_heads=heads, num_query_groups=groups, init_method_std=hidden**-0.5
     )
 
 

@@ -88,7 +88,7 @@ def _job(recipe: Recipe, models: ResolvedModels, student: Path, ctx: CommandCont
     held = {"student": arch} | ({"teacher": teacher.resident.arch} if teacher.resident else {})
     layout = place(LayoutConstraints(held, recipe, trains=False), ctx.launcher.task)
     own, teacher = ModelCheckpoint(arch, student, "the run's student"), starting.with_checkpoint(teacher, ctx)
-    return Job(recipe, layout, corpus, models.tokenizer.size, own, teacher).without_learning()
+    return Job(recipe, layout, corpus, models.vocab_size, own, teacher).without_learning()
 
 
 def _input_warnings(folder: RunFolder, recipe: Recipe, job: Job) -> Iterator[str]:
@@ -120,6 +120,10 @@ def _evaluate(folder: RunFolder, recipe: Recipe, prompts: Prompts, ctx: CommandC
         job = _job(recipe, models, student, ctx)
         ctx.warn(list(_input_warnings(folder, recipe, job)))
         asked = prompts.tokens(row_maker(recipe, models), job.corpus) if recipe.task == "language_model" else []
+        if too_long := [len(prompt) for prompt in asked if len(prompt) > job.most_positions]:
+            raise BadInput(
+                f"--prompt has {too_long[0]} tokens, and the model {job.most_positions} positions; shorten it"
+            )
         ends = job.student.arch.hf_settings.get("generation", {}).get("eos_token_id") or []
         ends = {tokenizer.pretrained.eos_token_id, *end_tokens(folder), *(ends if isinstance(ends, list) else [ends])}
         metrics, written = ctx.on_ranks(Entrypoint.EVALUATE, job, asked, prompts.new_tokens, ends)

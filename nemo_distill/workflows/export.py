@@ -44,7 +44,7 @@ def _with_frozen_weights(export: Export, folder: RunFolder, to: Path, ctx: Comma
         recipe.teacher, recipe.loss.hidden = None, []
     recipe.tokenizer, recipe.data.chat_template = str(export.tokenizer), None
     models = resolve_models(recipe, ctx.launcher)
-    models = dataclasses.replace(models, student=dataclasses.replace(models.student, arch=export.arch))
+    models = models.with_student(export.arch)
     weights = models.student.weights
     assert weights
     if weights.fingerprint() != folder.record().inputs["student.weights"]:

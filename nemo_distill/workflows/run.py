@@ -105,6 +105,9 @@ def start_training(plan: Plan, folder: RunFolder, ctx: CommandContext, record: R
     start = kept = None
     if not done or recipe.student.lora:  # Otherwise the checkpoint holds every weight.
         kept = starting.read_kept(pruning) if done and pruning.exists() else starting.select_kept(plan, ctx)
+        if kept and models.student.source_arch:  # Each layer that stays keeps its window and its RoPE.
+            record.student = record.student.changed(**models.student.source_arch.patterns_of(kept.layers))
+            models = models.with_student(record.student)
         start = starting.student_start(recipe, models, kept, ctx)
 
     folder.start(record, recipe, done)
@@ -117,7 +120,7 @@ def start_training(plan: Plan, folder: RunFolder, ctx: CommandContext, record: R
     student = ModelCheckpoint(models.student.arch, start, weights.key if weights else "student")
     is_due = done == record.steps or done % (recipe.train.eval_every or 1) == 0
     return Job(
-        *(recipe, plan.layout, plan.corpus, models.tokenizer.size, student, teacher),
+        *(recipe, plan.layout, plan.corpus, models.vocab_size, student, teacher),
         saves_in_background=can_save_in_background(plan),
         shortfall=sum(count for _, count in plan.short_steps),
         validates_first=is_due and bool(done) and not folder.metrics.has_validation(done),

@@ -27,6 +27,7 @@ from nemo_distill.portable.documents import Documents
 from nemo_distill.portable.engine import has_transformer_engine
 from nemo_distill.portable.layers import PackedSelfAttention, block_spec
 from nemo_distill.training.peak import PeakMemory
+from nemo_distill.verify.cases import LLAMA
 
 
 @dataclasses.dataclass
@@ -74,12 +75,14 @@ class _StockCall(PackedSelfAttention):
             rotary_pos_emb.ours = torch.stack([angles.cos(), torch.cat([-first, second], -1)]).to(hidden.dtype)
         documents = Documents.of(list(ends), [(0, length * count)], hidden.device)
         stream = hidden.transpose(0, 1).reshape(length * count, 1, -1)
-        output, bias = super().forward(stream, rotary_pos_emb=rotary_pos_emb.ours, packed_seq_params=documents)
+        tables = {"global": rotary_pos_emb.ours}
+        output, bias = super().forward(stream, rotary_pos_emb=tables, packed_seq_params=documents)
         return output.view(count, length, -1).transpose(0, 1).contiguous(), bias
 
 
 def _our_layers(config: Any, **_: Any) -> Any:
     config.bias_activation_fusion = config.gradient_accumulation_fusion = True
+    config.arch = LLAMA  # Our layers ask it for windows, RoPE and norms alone.
     block = block_spec(config)
     block.layer_specs[0].submodules.self_attention.module = _StockCall
     return block

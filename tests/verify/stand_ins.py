@@ -73,7 +73,7 @@ def engine_norm_linear_as_nemo_leaves_it():
     lora._adapter = as_nemo_would
 
 
-def _packed_attention(query, key, value, query_ends, key_ends, longest_query, longest_key, window):
+def _packed_attention(query, key, value, query_ends, key_ends, longest_query, longest_key, window, scale):
     """Causal attention on [tokens, heads, d], with each sequence's last query at its last key, as CUDA's kernels do."""
     assert query_ends.dtype == key_ends.dtype == torch.int32
     assert (query_ends[-1], key_ends[-1]) == (len(query), len(key))
@@ -83,23 +83,23 @@ def _packed_attention(query, key, value, query_ends, key_ends, longest_query, lo
         q, k, v = (part.transpose(0, 1) for part in (query[slice(*own)], key[slice(*seen)], value[slice(*seen)]))
         behind = torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None] - torch.arange(k.shape[1])
         mask = (behind >= 0) & ((behind <= window) | (window < 0))
-        outputs.append(F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(0, 1))
+        outputs.append(F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(0, 1))
     return torch.cat(outputs)
 
 
 def gpu_kernels():
     """The calls and passes that a GPU would make, on CPU tensors."""
 
-    def flash(query, key, value, *rest, window_size_left, window_size_right):
+    def flash(query, key, value, *rest, scale, window_size_left, window_size_right):
         *sizes, dropout, is_causal, _debug = rest
         assert is_causal and not (dropout or window_size_right)
-        return [_packed_attention(query, key, value, *sizes, window_size_left)]
+        return [_packed_attention(query, key, value, *sizes, window_size_left, scale)]
 
-    def efficient(query, key, value, bias, *rest):
+    def efficient(query, key, value, bias, *rest, scale):
         *sizes, dropout, mask_type, keeps_logsumexp = rest
         assert bias is None and not dropout and mask_type == 2 and query.shape[2] == key.shape[2]
         assert keeps_logsumexp or not query.requires_grad
-        return [_packed_attention(query[0], key[0], value[0], *sizes, -1)[None]]
+        return [_packed_attention(query[0], key[0], value[0], *sizes, -1, scale)[None]]
 
     torch.ops.aten._flash_attention_forward, torch.ops.aten._efficient_attention_forward = flash, efficient
     attention.kernel_for = lambda config: attention.FLASH if config.window_size else attention.EFFICIENT
