@@ -90,7 +90,7 @@ class Tokenizer:
         if chat_template:
             self.pretrained.chat_template = chosen_template(chat_template)
         self.vocabulary: dict[str, int] = self.pretrained.get_vocab()
-        self.size = max(self.vocabulary.values()) + 1
+        self.size: int = max(self.vocabulary.values()) + 1
 
     @property
     def text_size(self) -> int:

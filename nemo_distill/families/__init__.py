@@ -1,6 +1,6 @@
 """Model families: how each one's config and tensors become an Architecture and Megatron's, and back. Needs no NeMo."""
 
-from nemo_distill.families import llama, mistral, nemotron, qwen
+from nemo_distill.families import gemma3, llama, mistral, nemotron, qwen
 from nemo_distill.families.base import Family
 from nemo_distill.specs.architecture import Architecture
 
@@ -8,9 +8,12 @@ from nemo_distill.specs.architecture import Architecture
 _CLASSES = (
     *(Family, llama.Llama, mistral.Mistral, qwen.Qwen2, qwen.Qwen3, mistral.Mixtral, qwen.Qwen3Moe, nemotron.Nemotron),
     mistral.Ministral,
+    gemma3.Gemma3,
 )
 FAMILIES = {family.model_type: family() for family in _CLASSES}
 HF_FAMILIES = {name: family for name, family in FAMILIES.items() if family.hf_class}
+READERS = HF_FAMILIES | {wrapper: family for family in HF_FAMILIES.values() for wrapper in family.wrappers}
+"""By each `model_type` that can be read."""
 
 
 def nemo_warnings(arch: Architecture) -> list[str]:

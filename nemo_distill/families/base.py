@@ -19,7 +19,8 @@ class Family:
     model_type = "gpt"
     hf_class = ""
     """What the names of `transformers`' classes start with."""
-    language_head = "ForCausalLM"
+    wrappers: tuple[str, ...] = ()
+    """The `model_type`s of larger models whose text model is of this family. `normalised` takes that out."""
     substitute = ""
     """A family with the same mathematics, for the exports that are `refused_by_5`."""
     limits = ""
@@ -89,6 +90,9 @@ class Family:
         config |= dict.fromkeys(("attention_bias", "mlp_bias"), arch.add_bias_linear)
         config |= {"layer_types": layer_types(arch)} if arch.window_attn_skip_freq else {}
         return config | {"sliding_window": arch.window_size[0] + 1 if arch.window_size else None}
+
+    def hf_class_name(self, arch: Architecture) -> str:
+        return f"{self.hf_class}ForSequenceClassification" if arch.num_labels else f"{self.hf_class}ForCausalLM"
 
     def refused_by_5(self, arch: Architecture) -> str | None:
         """Why `transformers` 5 would not load a config that 4.57 loads, and the remedy."""

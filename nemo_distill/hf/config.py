@@ -17,8 +17,7 @@ _PROBLEM_TYPES = {"single_label": "single_label_classification", "multi_label": 
 
 def _as_family(arch: Architecture, family: Family) -> dict[str, Any]:
     """Whatever the family has no key for is lost."""
-    head = "ForSequenceClassification" if arch.num_labels else family.language_head
-    config = {"architectures": [f"{family.hf_class}{head}"], "model_type": family.model_type} | family.to_hf(arch)
+    config = {"architectures": [family.hf_class_name(arch)], "model_type": family.model_type} | family.to_hf(arch)
     if arch.num_labels:
         names = label_names(arch) or [f"LABEL_{number}" for number in range(arch.num_labels)]
         config["id2label"] = {str(number): name for number, name in enumerate(names)}

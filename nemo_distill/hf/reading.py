@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from nemo_distill.errors import BadInput, listing
-from nemo_distill.families import HF_FAMILIES
+from nemo_distill.families import HF_FAMILIES, READERS
 from nemo_distill.families.keys import REFUSED, ROPE, TOKEN_IDS, Unsupported
 from nemo_distill.families.rope import Config
 from nemo_distill.hf.folder import read_object
@@ -39,7 +39,8 @@ def _require_supported(written: Config) -> None:
 
 def architecture_of(written: Config) -> Architecture:
     """Raises Unsupported for what would not come out exact."""
-    written = HF_FAMILIES[written["model_type"]].normalised(written)
+    outer_type = written["model_type"]
+    written = READERS[outer_type].normalised(written)
     family = HF_FAMILIES[written["model_type"]]
     _require_supported(written)
     given = {name: copy.deepcopy(value) for name, value in written.items() if name in family.keys - ROPE}
@@ -47,6 +48,7 @@ def architecture_of(written: Config) -> Architecture:
     fields = family.from_hf(written, config.to_dict())
     is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
     settings = {key: written[key] for key in (*TOKEN_IDS, "id2label", "label2id") if written.get(key) is not None}
+    settings |= {"part_of": outer_type} if outer_type in family.wrappers else {}
     arch = Architecture(**fields, num_labels=config.num_labels if is_classifier else None, hf_settings=settings)
     if arch.rope_scaling and (problem := arch.problem()):
         raise ValueError(problem)
@@ -57,15 +59,15 @@ def _in_words(error: Exception, family: str) -> str:
     if isinstance(error, ValidationError):
         problem = error.errors()[0]
         name = ".".join(map(str, problem["loc"][::2]))
-        return f"{HF_FAMILIES[family].renamed.get(name, name)}: {problem['msg']}, not {problem['input']!r}"
+        return f"{READERS[family].renamed.get(name, name)}: {problem['msg']}, not {problem['input']!r}"
     return f"it lacks {error}" if isinstance(error, KeyError) else str(error)
 
 
 def read_architecture(folder: Path, key: str) -> Architecture:
     """Raises `BadInput`, which names the recipe's `key`."""
     written = read_object(file := folder / "config.json", key)
-    if (family := str(written.get("model_type"))) not in HF_FAMILIES:
-        raise BadInput(f"{key}: model_type {family!r} is not supported; use one of {listing(HF_FAMILIES, 20)}")
+    if (family := str(written.get("model_type"))) not in READERS:
+        raise BadInput(f"{key}: model_type {family!r} is not supported; use one of {listing(READERS, 20)}")
     try:
         architecture = architecture_of(written)
     except Unsupported as error:

@@ -104,6 +104,7 @@ def teacher_cache(recipe: Recipe, models: ResolvedModels, corpus: Corpus | None,
     for name in SPLITS if corpus else ():
         split = getattr(corpus, name)
         data[name] = {"sequences": len(split), "rows": split.statistics["rows"], "content": split.key}
-    settings = {"mode": section.mode, "k": min(section.entries, size), "temperature": recipe.loss.logits.temperature}
+    settings: dict[str, Any] = {"mode": section.mode, "k": min(section.entries, size)}
+    settings["temperature"] = recipe.loss.logits.temperature
     settings |= {"teacher": teacher, "tokenizer": {"size": size, "numbering": models.tokenizer.numbering}, "data": data}
     return TeacherCache(Path(section.path), settings)

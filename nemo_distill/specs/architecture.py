@@ -104,7 +104,7 @@ class Architecture(BaseModel):
     other: dict[str, Any] = {}
     """Further `GPTConfig` fields, which leave the outputs of a model as they are unless it is training."""
     hf_settings: dict[str, Any] = {}
-    """Token ids, label names and generation settings that an export carries over."""
+    """Token ids, label names and generation settings that an export carries over; `part_of` for a VLM's text model."""
 
     @field_validator(*PATTERNS, mode="before")
     @classmethod

@@ -51,7 +51,7 @@ def _with_frozen_weights(export: Export, folder: RunFolder, to: Path, ctx: Comma
         raise BadInput(f"{weights.key}: {weights.location} has changed since the adapters were trained; restore it")
     kept = starting.read_kept(folder.path / "pruning.json") if recipe.student.prune else None
     export = dataclasses.replace(export, frozen=starting.student_start(recipe, models, kept, ctx))
-    if weights.is_nemo or export.arch != weights.arch:
+    if weights.is_nemo or export.arch != weights.arch or "part_of" in weights.arch.hf_settings:
         return dataclasses.replace(export, base=str(to / "adapter" / "base"), writes_base=is_exportable(export.arch))
     base, revision = split_revision(weights.location) if weights.is_on_hub else (weights.location, None)
     return dataclasses.replace(export, base=base, revision=revision)
