@@ -1,6 +1,6 @@
 """Model families: how each one's config and tensors become an Architecture and Megatron's, and back. Needs no NeMo."""
 
-from nemo_distill.families import gemma3, llama, mistral, nemotron, qwen
+from nemo_distill.families import gemma3, gpt2, llama, mistral, nemotron, qwen
 from nemo_distill.families.base import Family
 from nemo_distill.specs.architecture import Architecture
 
@@ -9,6 +9,7 @@ _CLASSES = (
     *(Family, llama.Llama, mistral.Mistral, qwen.Qwen2, qwen.Qwen3, mistral.Mixtral, qwen.Qwen3Moe, nemotron.Nemotron),
     mistral.Ministral,
     gemma3.Gemma3,
+    gpt2.Gpt2,
 )
 FAMILIES = {family.model_type: family() for family in _CLASSES}
 HF_FAMILIES = {name: family for name, family in FAMILIES.items() if family.hf_class}
