@@ -1,6 +1,6 @@
 """Model families: how each one's config and tensors become an Architecture and Megatron's, and back. Needs no NeMo."""
 
-from nemo_distill.families import gemma3, gpt2, llama, mistral, nemotron, qwen, smollm3
+from nemo_distill.families import gemma3, gpt2, llama, mistral, nemotron, phi3, qwen, smollm3
 from nemo_distill.families.base import Family
 from nemo_distill.specs.architecture import Architecture
 
@@ -11,6 +11,7 @@ _CLASSES = (
     gemma3.Gemma3,
     gpt2.Gpt2,
     smollm3.SmolLM3,
+    phi3.Phi3,
 )
 FAMILIES = {family.model_type: family() for family in _CLASSES}
 HF_FAMILIES = {name: family for name, family in FAMILIES.items() if family.hf_class}
