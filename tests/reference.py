@@ -14,6 +14,10 @@ def load(folder, kind=transformers.AutoModelForCausalLM):
 
 
 def _module(model, megatron_name):
+    if model.config.model_type == "gpt2":
+        ends = {"embedding": "drop", "decoder.final_layernorm": "ln_f"}
+        name = megatron_name.replace("decoder.layers", "h").replace("self_attention", "attn")
+        return model.transformer.get_submodule(ends.get(megatron_name, name))
     ends = {"embedding": "embed_tokens", "decoder.final_layernorm": "norm"}
     name = ends.get(megatron_name, megatron_name.removeprefix("decoder.").replace("self_attention", "self_attn"))
     return model.model.get_submodule(name)

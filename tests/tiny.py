@@ -1,5 +1,6 @@
 """Tiny random models, a byte-level tokenizer, and rows with very uneven targets."""
 
+import copy
 import json
 import random
 
@@ -12,6 +13,19 @@ TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
+FULL, SLIDING = "full_attention", "sliding_attention"
+MIXED = {"sliding_window": 8, "layer_types": [SLIDING, FULL, SLIDING, SLIDING], "num_hidden_layers": 4}
+YARN = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}}
+GEMMA = MIXED | {"head_dim": 16, "query_pre_attn_scalar": 6, "rope_local_base_freq": 50.0, "rope_theta": 900.0}
+GEMMA |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+
+
+def longrope(channels):
+    """For so many channels of a head. Of `uneven_rows`, three are longer than its original length, and one as long."""
+    factors = {"short_factor": [1 + n / 4 for n in range(channels // 2)]}
+    factors["long_factor"] = [2.0 + 3 * n for n in range(channels // 2)]
+    lengths = {"original_max_position_embeddings": 30, "max_position_embeddings": 240}
+    return lengths | {"rope_scaling": {"type": "longrope"} | factors}
 
 
 def tokenizer(reverse=False):
@@ -26,7 +40,7 @@ def save_model(folder, family="llama", seed=0, num_labels=None, **settings):
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.15, "pad_token_id": 0}
     head = {"num_labels": num_labels} if num_labels else {}
-    config = transformers.AutoConfig.for_model(family, **sizes | head | settings)
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(sizes | head | settings))
     torch.manual_seed(seed)
     kind = transformers.AutoModelForSequenceClassification if num_labels else transformers.AutoModelForCausalLM
     model = kind.from_config(config)

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 import yaml
 
 from nemo_distill.cli import main
-from nemo_distill.families import FAMILIES
+from nemo_distill.hf.config import exported_family
 from nemo_distill.portable.stack import without_unified_memory
 from nemo_distill.runs.folder import RunFolder
 
@@ -40,7 +40,7 @@ def unstacked(tensors, name):
 
 def by_hf_name(tensors, arch):
     named = {}
-    for rule in FAMILIES[arch.family].weights(arch):
+    for rule in exported_family(arch).weights(arch):
         tensor = unstacked(tensors, rule.ours)
         is_vocabulary = rule.ours == "embedding.word_embeddings.weight" or rule.theirs == ("lm_head.weight",)
         named |= rule.parted(tensor[: arch.vocab_size] if is_vocabulary else tensor)

@@ -31,7 +31,7 @@ class Gemma3(Family):
         classes = [name.replace("ConditionalGeneration", "CausalLM") for name in written.get("architectures") or ()]
         outer = (*TOKEN_IDS, "id2label", "label2id", "quantization_config")
         own = {name: written[name] for name in outer if written.get(name) is not None}
-        return written["text_config"] | own | {"model_type": self.model_type, "architectures": classes}
+        return dict(written["text_config"]) | own | {"model_type": self.model_type, "architectures": classes}
 
     def stored_names(self, name: str) -> list[str]:
         inside = f"language_model.{name}", name.replace("model.", "model.language_model.", 1)

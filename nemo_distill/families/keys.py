@@ -14,12 +14,14 @@ HARMLESS = {
     # How the same outputs are computed, stored or returned.
     *("dtype", "torch_dtype", "use_cache", "pretraining_tp", "chunk_size_feed_forward", "torchscript"),
     *("return_dict", "output_attentions", "output_hidden_states", "attn_implementation", "transformers_version"),
+    "reorder_and_upcast_attn",
     # Of training alone, which the recipe describes.
     *("problem_type", "router_jitter_noise"),
     # Of other kinds of model, or of pipelines.
     *("is_encoder_decoder", "is_decoder", "add_cross_attention", "cross_attention_hidden_size", "tie_encoder_decoder"),
     *("finetuning_task", "task_specific_params", "tokenizer_class", "prefix", "sep_token_id", "decoder_start_token_id"),
-    *("tf_legacy_loss", "use_bfloat16"),
+    *("tf_legacy_loss", "use_bfloat16", "classifier_dropout", "hidden_dropout", "summary_type", "summary_use_proj"),
+    *("summary_activation", "summary_proj_to_labels", "summary_first_dropout", "summary_last_dropout"),
 }
 REFUSED = {
     "quantization_config": "quantised weights",

@@ -29,7 +29,7 @@ class Phi3(Family):
         return fields
 
     def to_hf(self, arch: Architecture) -> Config:
-        config = super().to_hf(arch) | {
+        config: Config = super().to_hf(arch) | {
             "partial_rotary_factor": arch.rotary_percent,
             "resid_pdrop": arch.hidden_dropout,
         }

@@ -10,13 +10,14 @@ from nemo_distill.launch.launcher import Launcher
 from nemo_distill.plan.weights import ask_nemo
 from nemo_distill.specs import gpt_fields
 from nemo_distill.specs.architecture import CONFIG_FIELDS, Architecture
-from tests import reference, tiny
+from tests import tiny
 from tests.models import questions
 from tests.models.folders import GONE, LLAMA3, assert_same_logits, edit, exported
+from tests.tiny import FULL, SLIDING
 from tests.trial import Trial
 
-FULL, SLIDING = "full_attention", "sliding_attention"
 LINEAR = {"rope_type": "linear", "factor": 3.0}
+YARN, LONGROPE = tiny.YARN["rope_scaling"], tiny.longrope(8)["rope_scaling"]
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 
 
@@ -55,6 +56,23 @@ HONOURED = {
     "old length beside": ("llama", {"rope_parameters": LLAMA3, "original_max_position_embeddings": 64}),
     "part inside": ("nemotron", {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.25}}),
     "part that 5 ignores": ("llama", {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}),
+    "a mix": ("mistral", {"sliding_window": 4, "layer_types": [FULL, SLIDING], "head_dim": 8}),
+    "qwen's mix": ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+    "yarn": ("qwen3_moe", {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5, "beta_fast": 4}}),
+    "yarn's factor implied": (
+        "mixtral",
+        {"rope_parameters": YARN | {"factor": None, "truncate": False}, "head_dim": 8},
+    ),
+    "yarn's length beside": ("smollm3", {"rope_parameters": YARN, "original_max_position_embeddings": 512}),
+    "yarn in gemma": ("gemma3_text", {"rope_scaling": YARN, "sliding_window": 4, "sliding_window_pattern": 2}),
+    "longrope, short": ("llama", tiny.longrope(8)),
+    "longrope, long": ("qwen2", tiny.longrope(8) | {"original_max_position_embeddings": 23}),
+    "longrope of 5": ("llama", {"rope_parameters": LONGROPE | {"original_max_position_embeddings": 9, "factor": 5.0}}),
+    "phi's old name": ("phi3", tiny.longrope(8) | {"rope_scaling": LONGROPE | {"type": "su"}}),
+    "phi's own attention factor": ("phi3", {"rope_parameters": LONGROPE | {"attention_factor": 1.5}}),
+    "smollm's interval": ("smollm3", {"no_rope_layers": GONE, "no_rope_layer_interval": 2}),
+    "smollm's window": ("smollm3", {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 4}),
+    "gpt-2's other names": ("gpt2", {"n_head": GONE, "num_attention_heads": 2, "activation_function": "relu"}),
     "swish": ("llama", {"hidden_act": "swish"}),
     "stale code": ("llama", {"auto_map": {"AutoModelForCausalLM": "modeling_old.LlamaForCausalLM"}, "is_causal": True}),
 }
@@ -75,18 +93,18 @@ def test_a_rotation_by_layer_type_is_that_of_the_type_in_use(tmp_path):
 
 
 REFUSED = {
-    "a mix of full attention and a sliding window of 4": {"sliding_window": 4, "layer_types": [FULL, SLIDING]},
     "layers of chunked_attention": {"layer_types": ["chunked_attention"] * 2},
     "is_causal": {"is_causal": False},
     "per_layer_config": {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}},
     "transformers_weights": {"transformers_weights": "other.safetensors"},
     "quantised": {"quantization_config": {"quant_method": "fp8"}},
     "partial_rotary_factor 0.5": {"partial_rotary_factor": 0.5},
-    "rope_parameters of type 'yarn'": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}},
+    "rope_parameters of type 'dynamic'": {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}},
     "one RoPE in rope_scaling": {"rope_parameters": {"rope_type": "default"}, "rope_scaling": LINEAR},
     "head of a MistralForTokenClassification": {"architectures": ["MistralForTokenClassification"]},
     "auto_map": {"architectures": ["BiForCausalLM"], "auto_map": {"AutoModelForCausalLM": "code.BiForCausalLM"}},
     "num_hidden_layers: Input should be greater than 0": {"num_hidden_layers": 0},
+    "short_factor and long_factor need 64 numbers": tiny.longrope(8),
     "it lacks 'factor'": {"rope_scaling": {"rope_type": "linear"}},
     "config.json describes no mistral model": {"rope_scaling": "linear"},
 }
@@ -99,18 +117,53 @@ def test_refused(tmp_path, message):
         read_architecture(edit(tmp_path, **REFUSED[message]), "teacher.weights")
 
 
-def test_a_mix_of_attention_teaches_while_its_window_hides_nothing(pair, tmp_path, capsys):
-    mixed = tiny.save_model(tmp_path / "mixed", "ministral", head_dim=8, sliding_window=48, layer_types=[FULL, SLIDING])
-    trial = Trial.of(tmp_path, pair.recipe(teacher={"weights": str(mixed)}))
-    for override in (
-        "data.seq_length=49",
-        f"student.weights={mixed}",
-        "student={weights: null, prune: {num_layers: 1}}",
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("gemma3_text", "final_logit_softcapping", 30.0),
+        ("gemma3_text", "use_bidirectional_attention", True),
+        ("gemma3_text", "rope_parameters", {SLIDING: LINEAR}),
+        ("gpt2", "scale_attn_by_inverse_layer_idx", True),
+        ("phi3", "rope_scaling", LINEAR),
+        ("nemotron", "rope_scaling", YARN),
+    ],
+)
+def test_refused_in_one_family(tmp_path, family, key, value):
+    (tmp_path / "config.json").write_text(f'{{"model_type": "{family}"}}')
+    with pytest.raises(BadInput, match=f"this {family} model has .*{key}"):
+        read_architecture(edit(tmp_path, **{key: value}), "teacher.weights")
+
+
+def test_a_run_and_a_cache_that_gave_a_mix_one_window_stay_valid_where_it_hid_nothing(pair, tmp_path, capsys):
+    """As the first release stored them."""
+    mixed = tiny.save_model(tmp_path / "mixed", "mistral", head_dim=8, sliding_window=48)
+    for length, code in ((48, 0), (49, 2)):
+        teacher = {"weights": str(edit(mixed, layer_types=GONE)), "cache": {"path": str(tmp_path / f"cache-{length}")}}
+        trial = Trial.of(tmp_path, pair.recipe(teacher=teacher, data={"seq_length": length}), f"run-{length}")
+        assert trial.command("cache") == 0
+        if not code:
+            trial.run()
+        edit(mixed, layer_types=[FULL, SLIDING])
+        assert trial.command("run", "train.steps=2") == code
+    assert "window_attn_skip_freq" in capsys.readouterr().err
+
+
+def test_patterns_and_scalings_in_a_recipe():
+    arch = Architecture(family="llama", num_layers=5, hidden_size=8, ffn_hidden_size=8, num_attention_heads=2)
+    assert "rope_scaling" not in arch.model_dump(), "stored keys stay as they are"
+    config = {"window_size": [3, 0], "window_attn_skip_freq": 3, "no_rope_freq": [0, 1]}
+    mixed = arch.overridden(config | {"rope_scaling": YARN}, "student.config", set)
+    assert [mixed.window_of(layer) for layer in range(5)] == [3, 3, None, 3, 3]
+    assert [mixed.rope_of(layer) for layer in range(5)] == ["global", None, "global", None, "global"]
+    assert Architecture(**mixed.model_dump(mode="json")) == mixed
+    for wrong, message in (
+        ({"window_attn_skip_freq": 2}, "set window_size too"),
+        ({"no_rope_freq": [0] * 6}, "6 entries for 5 layers"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "rope_scaling.original_max_position_embeddings: Field req"),
+        ({"rope_scaling": YARN, "scale_factor": 8}, "with scale_factor and seq_len_interpolation_factor null"),
     ):
-        assert trial.command("check", override) == 2
-        assert "a mix of full attention" in capsys.readouterr().err
-    models = reference.load(pair.student), reference.load(mixed)
-    reference.assert_validation_equals(trial.run().rows("validation")[0], *models, pair.rows)
+        with pytest.raises(BadInput, match=message):
+            arch.overridden(wrong, "student.config", set)
 
 
 def test_the_tables_know_every_field_of_gpt_config(tmp_path):

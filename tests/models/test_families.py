@@ -11,7 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from tests import reference, tiny
+from tests import in_rank, reference, tiny
 from tests.trial import Trial, stored_tensors
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -61,7 +61,15 @@ def finished(pair, tmp_path_factory):
     return Trial.of(tmp_path_factory.mktemp("finished"), pair.recipe(loss=loss)).run()
 
 
-def test_stock_nemo_opens_the_student(finished):
+def test_stock_nemo_opens_the_student(finished, tmp_path):
+    others = {
+        "gemma3_text": tiny.GEMMA | {"layer_types": [tiny.SLIDING, tiny.FULL] * 2},
+        "phi3": {"partial_rotary_factor": 0.5},
+        "smollm3": tiny.MIXED,
+        "gpt2": {},
+    }
+    sources = [tiny.save_model(tmp_path / family, family, **settings) for family, settings in others.items()]
+    in_rank.run(tmp_path, "tests.models.in_ranks:write_contexts", sources)
     folder = finished.path / "student"
     parts = {key.split(".")[1] for key in stored_tensors(folder)}
     assert parts == {"embedding", "decoder"}
@@ -72,11 +80,22 @@ sys.modules["nemo_distill"] = None
 from nemo.lightning import io
 model = io.load_context({str(folder)!r}).model
 print(type(model).__name__, model.config.num_layers, model.tokenizer.vocab_size)
+gemma, phi, smol, gpt2 = (io.load_context(path).model for path in {list(map(str, sources))!r})
+print(*(type(model).__name__ for model in (gemma, phi, smol, gpt2)))
+print(gemma.config.rotary_base, gemma.config.window_size, gemma.config.interleaved_attn_pattern)
+print(gemma.config.rope_scaling_factor, round(gemma.config.softmax_scale**-2), phi.config.rotary_percent)
+print(smol.config.no_rope_freq, smol.config.window_attn_skip_freq, gpt2.config.activation_func.__name__)
 """
     # Where there is nvcc and no GPU, stock Megatron cannot be imported without being told what to compile for.
     environment = {"TORCH_CUDA_ARCH_LIST": "8.0"} | dict(os.environ)
     opened = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
-    assert opened.stdout.splitlines()[-1:] == [f"LlamaModel 4 {tiny.VOCABULARY}"], opened.stderr
+    assert opened.stdout.splitlines()[-5:] == [
+        f"LlamaModel 4 {tiny.VOCABULARY}",
+        "Gemma3Model Phi3Model LlamaModel GPTModel",
+        "(50.0, 900.0) 7 (1, 1)",
+        "8.0 6 0.5",
+        "[0, 0, 0, 1] [1, 0, 1, 1] openai_gelu",
+    ], opened.stderr
 
 
 def test_a_nemo_checkpoint_saved_with_transformer_engine_teaches(pair, finished, tmp_path):

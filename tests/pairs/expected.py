@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from nemo_distill.families import FAMILIES
+from nemo_distill.hf.config import exported_family
 from tests import reference
 from tests.losses.reference import divergence
 from tests.pairs.inputs import BETA1, CACHED_ENTRIES, LORA, loss_of, rows_of
@@ -55,7 +55,7 @@ def token_losses(case, inputs, student, projections):
 def for_adapters(trial, gradients):
     """By the chain rule, from those of the merged weights, under the names and in the shapes of a checkpoint."""
     arch, weights, found = trial.folder.record().student, trial.stored(step=1), {}
-    for rule in FAMILIES[arch.family].weights(arch):
+    for rule in exported_family(arch).weights(arch):
         module = rule.ours.removesuffix(".weight")
         names = [f"{module}.adapter.linear_{side}.weight" for side in ("in", "out")]
         try:

@@ -7,7 +7,7 @@ import itertools
 import random
 import types
 
-DENSE = ("llama", "mistral", "qwen2", "qwen3", "nemotron")
+DENSE = ("llama", "mistral", "qwen2", "qwen3", "nemotron", "gemma3_text", "phi3", "smollm3", "gpt2")
 FEATURES = {
     "teacher": ("live", "nemo", "top_k_cache", "sample_cache", "rows", "no_teacher"),
     "student": ("whole", "random", "pruned", "lora", "classifier"),

@@ -15,8 +15,12 @@ BETA1, CACHED_ENTRIES, LORA = 0.5, 5, {"rank": 4, "alpha": 6}
 _EXPERTS = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 _FAMILIES = {
     "llama": {"tie_word_embeddings": True},
-    "mistral": {"sliding_window": 8},
-    "qwen3": {"head_dim": 16},
+    "mistral": tiny.MIXED | tiny.longrope(16) | {"head_dim": 16},
+    "qwen2": tiny.MIXED | {"use_sliding_window": True},
+    "qwen3": tiny.YARN | {"head_dim": 16},
+    "gemma3_text": tiny.GEMMA,
+    "phi3": {"sliding_window": 8, "partial_rotary_factor": 0.5},
+    "smollm3": {"no_rope_layers": [1, 0, 1, 0]},
     "mixtral": _EXPERTS,
     "qwen3_moe": _EXPERTS,
 }
@@ -124,7 +128,8 @@ class Inputs:
         if case.student == "random":
             sizes = {"num_layers": 4, "hidden_size": 32, "num_attention_heads": 4, "init_method_std": 0.15}
             student = {"config": sizes}
-        student |= {"pruned": {"prune": {"num_attention_heads": 2}}, "lora": {"lora": LORA}}.get(case.student, {})
+        prune = {"num_attention_heads": 2} | ({"hidden_size": 16} if case.family in ("gpt2", "gemma3_text") else {})
+        student |= {"pruned": {"prune": prune}, "lora": {"lora": LORA}}.get(case.student, {})
         train = {"steps": 2, "global_batch_size": 4, "save_every": 1, "eval_every": 2, "precision": "fp32"}
         recipe = {
             "teacher": teacher,

@@ -2,6 +2,7 @@
 
 import math
 import os
+import pkgutil
 import signal
 import threading
 
@@ -15,6 +16,10 @@ from nemo_distill.runs.folder import RunFolder
 from nemo_distill.training import train
 
 _PATIENCE = 60  # seconds; only a test that fails comes near it
+
+
+def are_callable(names):
+    return all(callable(pkgutil.resolve_name(name)) for name in names)
 
 
 def check_boxes():
