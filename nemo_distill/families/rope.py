@@ -17,7 +17,7 @@ LLAMA3_ROPE = {
 }
 
 
-def _longrope_attention_factor(stretch: float, original: int) -> float:
+def longrope_attention_factor(stretch: float, original: int) -> float:
     return math.sqrt(1 + math.log(stretch) / math.log(original)) if stretch > 1 else 1.0
 
 
@@ -30,7 +30,7 @@ def _scaling(kind: str, inner: Config, outer: Config, longest: int, is_of_5: boo
     stretch = longest / original if is_implied else inner["factor"]
     if kind == "yarn":
         return given | {"factor": stretch}
-    return given | {"attention_factor": inner.get("attention_factor") or _longrope_attention_factor(stretch, original)}
+    return given | {"attention_factor": inner.get("attention_factor") or longrope_attention_factor(stretch, original)}
 
 
 def _fields_by(key: str, written: Config, config: Config, kinds: tuple[str, ...]) -> Config:

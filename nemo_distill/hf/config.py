@@ -32,7 +32,9 @@ def _differences(first: Architecture, second: Architecture) -> list[str]:
     unimportant |= set() if first.scale_factor else set(LLAMA3_ROPE) - {"scale_factor"}
     unimportant |= {"rotary_base", "rotary_percent"} if first.learned_positions else set()
     names = sorted((CONFIG_FIELDS | set(TENSOR_SHAPING)) - unimportant - {"learned_positions"})
-    return [f"{name}={getattr(first, name)}" for name in names if getattr(first, name) != getattr(second, name)]
+    shown = first.model_dump() | {"rope_scaling": first.rope_scaling and first.rope_scaling.rope_type}
+    differing = [name for name in names if getattr(first, name) != getattr(second, name)]
+    return [f"{name}={shown.get(name, getattr(first, name))}" for name in differing]
 
 
 def _exact_config(arch: Architecture) -> dict[str, Any]:

@@ -22,7 +22,8 @@ def model_class(arch: Architecture) -> Any:
 
 
 def hf_model(arch: Architecture, task: str) -> Any:
-    return model_class(arch).from_config(transformers.AutoConfig.for_model(**hf_config(arch, task))).eval()
+    config = {"pad_token_id": None} | hf_config(arch, task)  # A family's default may lie beyond a twin's vocabulary.
+    return model_class(arch).from_config(transformers.AutoConfig.for_model(**config)).eval()
 
 
 def _write_model(folder: Path, arch: Architecture, task: str, words: int) -> None:

@@ -53,7 +53,7 @@ class Model:
 
     def _hook(self, name: str, states: Tensors) -> Any:
         own = FAMILIES[self._model.config.model_type].modules
-        module = self._model.base_model.get_submodule(_module_name(name, own))
+        module = self._model.get_submodule(f"{own.trunk}.{_module_name(name, own)}")
         # A norm that is fused into the next layer leaves a module behind that passes its input on.
         fused = ("input_layernorm",) if self.arch.num_moe_experts else ("input_layernorm", "mlp_layernorm")
         is_fused = name.endswith(fused)

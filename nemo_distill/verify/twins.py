@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from nemo_distill.families.rope import longrope_attention_factor
 from nemo_distill.hf.config import is_exportable
 from nemo_distill.recipe import Recipe
 from nemo_distill.specs.architecture import Architecture
@@ -30,7 +31,8 @@ def twin_of(arch: Architecture, layout: Layout, is_teacher: bool) -> Architectur
     hidden = unit * (2 + is_teacher)
     scaling = arch.rope_scaling
     if isinstance(scaling, LongRope):  # so that some rows are longer, and some are not
-        scaling = scaling.model_copy(update={"original_max_position_embeddings": 30})
+        factor = longrope_attention_factor(max(SEQ_LENGTH, arch.seq_length) / 30, 30)
+        scaling = scaling.model_copy(update={"original_max_position_embeddings": 30, "attention_factor": factor})
     twin = arch.changed(
         num_layers=max(2, layout.stages) + is_teacher,
         hidden_size=hidden,

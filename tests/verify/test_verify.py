@@ -14,7 +14,7 @@ from nemo_distill.launch.launcher import Launcher
 from nemo_distill.storage import home
 from nemo_distill.verify.cases import case_of
 from nemo_distill.workflows import verify as workflow
-from tests import in_rank
+from tests import in_rank, tiny
 from tests.layouts import parallel
 from tests.trial import Trial
 
@@ -173,6 +173,25 @@ def test_a_gpus_calls_of_attention_and_of_the_head_are_right(verify, family, lay
     assert not failed, checks
 
 
+PAIRS = [{"student": "embedding", "teacher": "embedding"}, {"student": "decoder.layers.1.mlp", "teacher": "decoder"}]
+PHI = tiny.longrope(12) | {"hidden_size": 64, "num_attention_heads": 4, "partial_rotary_factor": 0.75}
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "change"),
+    [
+        ("gemma3_text", {"head_dim": 16, "query_pre_attn_scalar": 9}, "gpu_kernels"),
+        ("phi3", PHI, None),
+        ("smollm3", tiny.YARN, None),
+        ("gpt2", {}, None),
+    ],
+)
+def test_the_twins_of_a_family(verify, family, config, change):
+    checks, failed, shown = verify(family, config, change, loss={"hidden": PAIRS})
+    assert not failed, checks
+    assert "stands in" not in shown
+
+
 def test_a_llama_stands_in_where_no_config_is_at_hand(verify):
     _, failed, shown = verify(teacher={"weights": "/absent"}, student={"weights": None, "prune": {"num_layers": 2}})
     assert not failed
@@ -186,7 +205,7 @@ def test_what_cannot_run_here_is_refused(capsys):
     assert not list(home().glob("verify-*"))
 
 
-def test_a_nemo_recipes_twin_has_the_positions_that_its_rotation_is_stretched_to(tmp_path):
+def test_a_nemo_recipes_twin_has_the_positions_that_its_rope_scaling_reaches(tmp_path):
     models = {"teacher": {"weights": "/absent", "nemo_recipe": "llama31_8b"}, "student": {"nemo_recipe": "llama31_8b"}}
     recipe = Recipe.model_validate(models | {"data": {"train": "absent.jsonl"}, "train": {"steps": 1}})
     case = case_of(recipe, Launcher(tmp_path), print)
