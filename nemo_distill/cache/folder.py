@@ -80,7 +80,7 @@ class TeacherCache:
         if record is None:
             raise BadInput(f"teacher.cache.path: {self.path} holds no cache; fill it with `nemo-distill cache RECIPE`")
         unknown = [f"data.{split}" for split in SPLITS if split not in self.settings["data"]]
-        unknown += ["teacher.weights"] * (self.settings["teacher"]["weights"] is None)
+        unknown += [] if self.settings["teacher"]["weights"] else ["teacher.weights"]
         differing = differences([_comparable(record["settings"]), _comparable(self.settings)])
         changes = [describe_change(key, *pair) for key, pair in differing.items() if not is_among(key, unknown)]
         if changes:

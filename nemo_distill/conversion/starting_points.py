@@ -35,7 +35,7 @@ def initialise(arch: Architecture, seed: int, folder: Path) -> None:
 def derive(
     source: Path, before: Architecture, key: str, after: Architecture, kept: KeptIndices | None, seed: int, folder: Path
 ) -> None:
-    """Cut a model, give it a classifier's head or put that in its teacher's order, or both."""
+    """Prune a model, give it a classifier's head or put that in its teacher's order, or both."""
     tensors = nemo_files.read_tensors(source, before, key)
     tensors = prune(tensors, before, kept) if kept else tensors
     if after.num_labels != before.num_labels:

@@ -85,9 +85,10 @@ def _architecture_with(
     arch = configured(base, section, owner, launcher)
     names = [name for name in (*TENSOR_SHAPING, "vocab_size") if getattr(arch, name) != getattr(stored, name)]
     if changes := [f"{name} {getattr(arch, name)}, not {getattr(stored, name)}" for name in names]:
+        remedy = "remove it, or prune the model with student.prune" if owner == "student" else "remove it"
         raise BadInput(
             f"{owner}.{'nemo_recipe' if section.nemo_recipe else 'config'} does not fit {weights.key}: it has "
-            f"{listing(changes)}; remove it" + ", or prune the model with student.prune" * (owner == "student")
+            f"{listing(changes)}; {remedy}"
         )
     return arch
 
@@ -167,7 +168,7 @@ def _with_head(arch: Architecture, recipe: Recipe, teacher: ModelSpec | None) ->
         )
     count = recipe.num_labels or taught or arch.num_labels or (1 if recipe.task == "regression" else None)
     if not count or (count == 1 and recipe.task == "single_label"):
-        raise BadInput(f"num_labels is required for task {recipe.task}" + ", and is 2 or more" * bool(count))
+        raise BadInput(f"num_labels is required for task {recipe.task}" + (", and is 2 or more" if count else ""))
     if taught and count != taught:
         raise BadInput(f"num_labels={count}, but the teacher's head has {taught} outputs; remove num_labels")
     names = {key: value for key, value in (teacher.arch.hf_settings if teacher else {}).items() if "label" in key}

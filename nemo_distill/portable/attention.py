@@ -1,4 +1,4 @@
-"""Causal attention within each document of a token stream, also when context parallelism has split the stream.
+"""Causal attention within each document of a packed batch, also when context parallelism has split it.
 
 Shapes: t tokens on this rank, a query heads, g key-value heads, d the head size.
 """
@@ -74,13 +74,13 @@ class DocumentAttention(nn.Module):
     ) -> Tensor:
         """[t, a·d] from a query [t, a, d], and keys and values [t, g, d]."""
         attend = self._by_document if self.kernel == BY_DOCUMENT else self._at_once
-        key, value = self._whole_stream(key, value)
+        key, value = self._of_all_context_ranks(key, value)
         if self.training and self._dropout and not self._sequence_parallel:
             with get_cuda_rng_tracker().fork():
                 return attend(query, key, value, packed_seq_params).flatten(1)
         return attend(query, key, value, packed_seq_params).flatten(1)
 
-    def _whole_stream(self, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+    def _of_all_context_ranks(self, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         if (ranks := self._context_group.size()) == 1:
             return key, value
         both = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=self._context_group)

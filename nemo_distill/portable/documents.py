@@ -1,4 +1,4 @@
-"""The documents of a token stream, and which of their tokens a context rank holds."""
+"""The documents of a packed batch, and which of their tokens a context rank holds."""
 
 import dataclasses
 import itertools
@@ -37,7 +37,7 @@ class Documents(PackedSeqParams):
     pieces: list[tuple[int, int, int]] = dataclasses.field(default_factory=list)
     """This rank's tokens in order, as (document, start, end) within the document."""
     key_ranges: list[tuple[int, int]] = dataclasses.field(default_factory=list)
-    """The parts of the whole stream that, end to end, are the pieces' keys."""
+    """The parts of the whole batch that, end to end, are the pieces' keys."""
     balancing: Balancing | None = None
     """In training, if the student's routers have a loss. Layers get no other object of the micro-batch."""
 

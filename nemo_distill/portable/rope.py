@@ -24,7 +24,7 @@ def _frequencies(arch: Architecture, base: float, scaling: dict[str, Any], lengt
     return frequencies.to(torch.cuda.current_device()), factor
 
 
-def _table(positions_t: Tensor, frequencies: Tensor, factor: float = 1.0) -> Tensor:
+def rope_table(positions_t: Tensor, frequencies: Tensor, factor: float = 1.0) -> Tensor:
     """[2, t, 1, r]: cosines, and sines with the sign that each half of a head needs."""
     angles = (positions_t.float()[:, None] * frequencies)[:, None]
     cos, sin = angles.cos() * factor, angles.sin() * factor
@@ -48,7 +48,9 @@ class Rope:
         if isinstance(arch.rope_scaling, LongRope):
             is_long_t = document_lengths_t > arch.rope_scaling.original_max_position_embeddings
             frequencies = torch.where(is_long_t[:, None], self._long, self._short)
-        found = {"global": _table(positions_t / (arch.seq_len_interpolation_factor or 1), frequencies, self._factor)}
+        found = {
+            "global": rope_table(positions_t / (arch.seq_len_interpolation_factor or 1), frequencies, self._factor)
+        }
         if arch.rotary_base_local:
-            found["local"] = _table(positions_t, self._local)
+            found["local"] = rope_table(positions_t, self._local)
         return {kind: table.to(self._dtype) for kind, table in found.items()}

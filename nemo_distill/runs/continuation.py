@@ -50,7 +50,7 @@ def _changes(folder: RunFolder, recipe: Recipe, record: Record) -> list[str]:
         *_architecture_changes("student", stored.student, record.student, recipe.data.seq_length),
         *_architecture_changes("teacher", stored.teacher, record.teacher, recipe.data.seq_length),
         *(
-            f"  {name}: its content has changed" + f" (it was {moved.get(name)})" * (name in moved)
+            f"  {name}: its content has changed" + (f" (it was {moved[name]})" if name in moved else "")
             for name, content in record.inputs.items()
             if stored.inputs.get(name, content) != content
         ),

@@ -200,9 +200,9 @@ class Architecture(BaseModel):
 
         The first release gave every layer the window of a mixed model, which was right if the window hid nothing.
         """
-        layers, is_scaled = range(self.num_layers), any(self._scalings)
-        slides = [int(self.window_of(layer) is not None) for layer in layers]
-        lacks_rope = self.patterns_of(layers)["no_rope_freq"] or ()
+        patterns, is_scaled = self.patterns_of(range(self.num_layers)), any(self._scalings)
+        slides = (patterns["window_attn_skip_freq"] or (1,)) if self.window_size else ()
+        lacks_rope = patterns["no_rope_freq"] or ()
         local = self.rotary_base_local if is_scaled or self.rotary_base_local != self.rotary_base else None
         matters = self.window_size and (local or self.window_size[0] + 1 < tokens)
         return self.changed(

@@ -53,8 +53,9 @@ class Layout:
         return ", ".join(f"{name} {size}" for name in names if (size := getattr(self, name) or 1) > 1)
 
     def __str__(self) -> str:
-        where = f"{self.ranks} {self.accelerator.upper()} rank{'s' * (self.ranks > 1)}"
-        return where + f" on {self.nodes} nodes" * (self.nodes > 1) + (f" ({self.splits})" if self.splits else "")
+        where = f"{self.ranks} {self.accelerator.upper()} {'ranks' if self.ranks > 1 else 'rank'}"
+        where += f" on {self.nodes} nodes" if self.nodes > 1 else ""
+        return where + (f" ({self.splits})" if self.splits else "")
 
     def overrides_from(self, other: "Layout") -> str:
         changed = [name for name, value in vars(self).items() if value != getattr(other, name) and name != "sequence"]

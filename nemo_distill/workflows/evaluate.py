@@ -94,8 +94,8 @@ def _job(recipe: Recipe, models: ResolvedModels, student: Path, ctx: CommandCont
 def _input_warnings(folder: RunFolder, recipe: Recipe, job: Job) -> Iterator[str]:
     """Overrides of inputs that this job does not read, and inputs that have changed without an override."""
     overridden, recorded = list(changed_settings(folder.recipe(), recipe)), folder.record().inputs
-    unread = [] if job.teacher.cache else ["teacher.cache", *["data.train"] * bool(recipe.data.validation)]
-    for setting in unread:
+    unread = ["teacher.cache", "data.train"] if recipe.data.validation else ["teacher.cache"]
+    for setting in () if job.teacher.cache else unread:
         if any(is_among(key, [setting]) for key in overridden):
             yield f"eval does not use {setting} here: it reads data.validation, and prefers a live teacher."
     found = {"data.validation": job.corpus.validation.key}
@@ -133,7 +133,7 @@ def _evaluate(folder: RunFolder, recipe: Recipe, prompts: Prompts, ctx: CommandC
 
 
 def _require_use(folder: RunFolder, recipe: Recipe, display: Display) -> None:
-    """Refuse an override from which a user would expect other figures, and name one that only steers a run."""
+    """Refuse an override from which a user would expect other metrics, and name one that only steers a run."""
     for key in changed_settings(folder.recipe(), recipe):
         if is_among(key, _USED) and key != "data.mask_eod":
             continue

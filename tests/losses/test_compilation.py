@@ -8,6 +8,7 @@ from torch._dynamo.utils import counters
 
 from nemo_distill.losses import compilation, passes, products
 from nemo_distill.portable import fused
+from nemo_distill.portable.rope import rope_table
 from tests.losses.cases import check, labelled, layers, with_targets
 from tests.losses.reference import DIVERGENCES
 
@@ -58,7 +59,7 @@ def test_compiled_rope_swiglu_and_rms_norm_equal_their_formulas(device, monkeypa
     for given, found, wanted in (
         (
             heads,
-            fused.apply_rope(heads, fused.rotary_table(frequencies, positions, torch.float32)),
+            fused.apply_rope(heads, rope_table(positions, frequencies)),
             torch.cat([turned.real, turned.imag, heads[..., 8:]], -1),
         ),
         (both, fused.swiglu(both, None), both[..., :5].double() * both[..., :5].sigmoid() * both[..., 5:]),

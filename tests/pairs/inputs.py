@@ -88,7 +88,7 @@ class Inputs:
         """A run that learns nothing leaves the model as a NeMo checkpoint."""
         rows = str(tiny.write_rows(self.folder / "rows.jsonl", [{"input_ids": [5, 6], "label": 1}]))
         recipe = {"student": {"weights": str(model)}, "task": task, "loss": {"lm": {"weight": 1}}, "optim": {"lr": 0}}
-        recipe |= {"data": {"train": rows, "validation": rows}, "logging": {"tensorboard": False}}
+        recipe |= {"data": {"train": rows, "validation": rows, "seq_length": 8}, "logging": {"tensorboard": False}}
         recipe["train"] = {"steps": 1, "global_batch_size": 1, "precision": "fp32", "accelerator": "cpu"}
         return Trial.of(self.folder, recipe | {"export": {"hf": False}}, f"nemo-{model.name}").run().path / "student"
 
