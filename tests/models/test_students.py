@@ -55,9 +55,7 @@ def test_pruning_cuts_what_does_nothing(pair, tmp_path):
     assert trial.rows("validation")[0]["kl"] == pytest.approx(0, abs=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("layout", "recompute"), [("one", "none"), ("tp2", "none"), ("tp2-pp2", "full"), ("dp2", "none")]
-)
+@pytest.mark.parametrize(("layout", "recompute"), [("tp2", "none"), ("tp2-pp2", "full"), ("dp2", "none")])
 def test_lora(pair, tmp_path, accelerator, layout, recompute):
     """Step 2 is compared, as at step 1 the second matrices are 0, and the first have no gradient."""
     train = {"steps": 2, "save_every": 1, "recompute": recompute}

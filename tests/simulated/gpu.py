@@ -15,6 +15,7 @@ from nemo_distill import load_recipe
 from nemo_distill.data.corpus import prepare_corpus
 from nemo_distill.data.forms import RowMaker
 from nemo_distill.data.tokenizer import Tokenizer
+from nemo_distill.families import FAMILIES
 from nemo_distill.plan.constraints import LayoutConstraints
 from nemo_distill.plan.job import Job
 from nemo_distill.plan.models import ModelCheckpoint
@@ -34,7 +35,11 @@ def _shape(family, layers, hidden, ffn, heads, groups, vocabulary, tied=False, *
     return Architecture(family=family, share_embeddings_and_output_weights=tied, **sizes, **fields)
 
 
+_GEMMA = FAMILIES["gemma3_text"].fixed | {"kv_channels": 256, "activation_func": "gelu_tanh", "rotary_base": 1e6}
+_GEMMA |= {"window_size": (511, 0), "window_attn_skip_freq": 6, "rotary_base_local": 1e4}
 MODELS = {
+    "hf://google/gemma-3-4b-it": _shape("gemma3_text", 34, 2560, 10_240, 8, 4, 262_208, True, **_GEMMA),
+    "hf://google/gemma-3-1b-it": _shape("gemma3_text", 26, 1152, 6912, 4, 1, 262_144, True, **_GEMMA),
     "hf://meta-llama/Llama-3.1-70B": _shape("llama", 80, 8192, 28_672, 64, 8, 128_256, scale_factor=8),
     "hf://meta-llama/Llama-3.1-8B": _shape("llama", 32, 4096, 14_336, 32, 8, 128_256, scale_factor=8),
     "hf://meta-llama/Llama-3.2-1B": _shape("llama", 16, 2048, 8192, 32, 8, 128_256, True, scale_factor=32),

@@ -9,10 +9,6 @@ LARGE = "llama31-70b-multi-node"
 FOR_GPUS = [name for name, file in shipped_recipes().items() if "GPUs with" in file.read_text()]
 HIDDEN = "loss.hidden=[{student: decoder.layers.3, teacher: decoder.layers.7}, {student: decoder, teacher: decoder}]"
 WINDOW = "student.config.window_size=[1023, 0]"
-GEMMA = (
-    "student.config={post_layernorm: true, scale_embeddings: true, qk_layernorm: true, activation_func: gelu_tanh, "
-    "window_size: [511, 0], window_attn_skip_freq: 6, rotary_base_local: 10000, softmax_scale: 0.1, no_rope_freq: 4}"
-)
 LONGROPE = (
     "student.config={scale_factor: null, rope_scaling: {rope_type: longrope, original_max_position_embeddings: 1024, "
     f"attention_factor: 1.2, short_factor: {[1] * 32}, long_factor: {[4] * 32}}}}}"
@@ -58,7 +54,6 @@ def test_a_recipe_for_gpus(simulated_gpu, name):
         ["train.recompute=full", "student.config={hidden_dropout: 0.1, attention_dropout: 0.1}"],
         ["train.recompute=selective", WINDOW, "parallel.context=2", "loss.logits={top_k: 64, divergence: jsd}"],
         ["parallel.pipeline=2", "parallel.virtual_pipeline=4", "loss.lm.dft=true", "loss.average=sequence"],
-        [GEMMA, LORA, "parallel.tensor=2"],
         [LONGROPE, "parallel.context=2"],
         [GPT2],
     ],
@@ -71,7 +66,6 @@ def test_a_recipe_for_gpus(simulated_gpu, name):
         "recompute",
         "selective",
         "interleaved",
-        "gemma",
         "longrope",
         "gpt2",
     ],

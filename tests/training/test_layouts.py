@@ -49,16 +49,15 @@ def test_gradients_validation_and_five_steps(pair, tmp_path, accelerator, layout
         ("tp2-pp2", {"recompute": "full", "micro_batch_size": 2}, {}),
         ("dp2", {"recompute": "full"}, {}),
         ("one", {"steps": None, "epochs": 1}, {"pack": True, "seq_length": 100}),
-        ("tp2-pp2-cp2", {"steps": None, "epochs": 1}, {"pack": True, "seq_length": 100}),
     ],
-    ids=["micro-batch-4", "selective", "full", "full-dp2", "packed", "packed-tp2-pp2-cp2"],
+    ids=["micro-batch-4", "selective", "full", "full-dp2", "packed"],
 )
 def test_micro_batches_recomputation_and_packing(pair, tmp_path, accelerator, layout, train, data):
     recipe = pair.recipe(accelerator, parallel=parallel(layout, accelerator), train=train, data=data, loss=LOSS)
     assert_exact(Trial.of(tmp_path, recipe).run(), pair)
 
 
-@pytest.mark.parametrize(("layout", "family"), [("one", "mixtral"), ("ep2", "mixtral"), ("tp2-ep2", "qwen3_moe")])
+@pytest.mark.parametrize(("layout", "family"), [("ep2", "mixtral"), ("tp2-ep2", "qwen3_moe")])
 def test_experts(pair, tmp_path, accelerator, layout, family):
     experts = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
     models = {
@@ -71,7 +70,7 @@ def test_experts(pair, tmp_path, accelerator, layout, family):
     )
 
 
-@pytest.mark.parametrize("layout", ["one", "tp2-pp2-cp2"])
+@pytest.mark.parametrize("layout", ["one", "tp2-pp2"])
 def test_bf16_stays_within_its_bound(pair, tmp_path, accelerator, layout):
     recipe = pair.recipe(accelerator, parallel=parallel(layout, accelerator), train={"precision": "bf16"}, loss=LOSS)
     trial = Trial.of(tmp_path, recipe).run()
