@@ -19,7 +19,7 @@ from nemo_distill.families import FAMILIES
 from nemo_distill.families.weights import EMBEDDING
 from nemo_distill.models import checkpoint_files, weights
 from nemo_distill.models.gpt import gpt_config, nemo_class, whole_gpt
-from nemo_distill.specs.architecture import ARCHITECTURE_FILE, ARCHITECTURE_FORMAT, BEYOND_GPT_CONFIG, Architecture
+from nemo_distill.specs.architecture import ARCHITECTURE_FILE, ARCHITECTURE_FORMAT, Architecture
 from nemo_distill.storage import write_json
 
 Tensors = dict[str, torch.Tensor]
@@ -78,7 +78,7 @@ def write_context(folder: Path, arch: Architecture, dtype: torch.dtype, tokenize
 
     A model that those would run wrongly gets no context. One that is more than a `GPTConfig` gets a file of our own.
     """
-    if any(getattr(arch, name) for name in BEYOND_GPT_CONFIG):
+    if arch.is_beyond_gpt_config:
         write_json(
             folder / ARCHITECTURE_FILE, {"format": ARCHITECTURE_FORMAT, "architecture": arch.model_dump(mode="json")}
         )

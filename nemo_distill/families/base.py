@@ -6,7 +6,7 @@ from nemo_distill.errors import listing
 from nemo_distill.families.keys import FULL, HONOURED, ROPE, SLIDING, Unsupported
 from nemo_distill.families.rope import Config, rope_fields, rope_keys
 from nemo_distill.families.weights import ModuleNames, WeightRule, weight_rules
-from nemo_distill.specs.architecture import BEYOND_GPT_CONFIG, Architecture
+from nemo_distill.specs.architecture import Architecture
 
 ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "relu": "relu", "relu2": "squared_relu"}
 ACTIVATIONS |= {"swish": "silu", "gelu_python": "gelu"}
@@ -23,8 +23,6 @@ class Family:
     """The `model_type`s of larger models whose text model is of this family. `normalised` takes that out."""
     substitute = ""
     """A family with the same mathematics, for the exports that are `refused_by_5`."""
-    limits = ""
-    """What its shapes must obey, for the message about a student that cannot be exported."""
     nemo_classes = ("base.GPTConfig", "base.GPTModel")
     """Under `nemo.collections.llm.gpt.model`. Names, so that planning needs no NeMo."""
     modules = ModuleNames()
@@ -85,6 +83,8 @@ class Family:
     def to_hf(self, arch: Architecture) -> Config:
         """In the keys of 4.57, which 5 reads too. Those that are not among `keys` are dropped by the caller."""
         config = {theirs: getattr(arch, ours) for ours, theirs in self.renamed.items()} | rope_keys(arch)
+        if config.get("rope_scaling", {}).get("rope_type") not in self.rope_scalings:
+            config.pop("rope_scaling", None)
         config[self.renamed["activation_func"]] = next(k for k, v in ACTIVATIONS.items() if v == arch.activation_func)
         config |= {"num_key_value_heads": arch.groups, "head_dim": arch.head_size}
         config |= dict.fromkeys(("attention_bias", "mlp_bias"), arch.add_bias_linear)
@@ -94,13 +94,17 @@ class Family:
     def hf_class_name(self, arch: Architecture) -> str:
         return f"{self.hf_class}ForSequenceClassification" if arch.num_labels else f"{self.hf_class}ForCausalLM"
 
+    def broken_rule(self, arch: Architecture) -> str | None:
+        """The rule of this family that a model's sizes break, with the remedy."""
+        return None
+
     def refused_by_5(self, arch: Architecture) -> str | None:
         """Why `transformers` 5 would not load a config that 4.57 loads, and the remedy."""
         return None
 
     def stock_nemo(self, arch: Architecture) -> tuple[tuple[str, str], dict[str, Any]] | None:
         """The classes under which stock NeMo runs the model, and config fields to replace. None if it has none."""
-        return None if any(getattr(arch, name) for name in BEYOND_GPT_CONFIG) else (self.nemo_classes, {})
+        return None if arch.is_beyond_gpt_config else (self.nemo_classes, {})
 
     def weights(self, arch: Architecture) -> list[WeightRule]:
         return list(weight_rules(arch, self.modules))

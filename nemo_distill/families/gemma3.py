@@ -54,13 +54,15 @@ class Gemma3(Family):
         local = by_type.get(SLIDING) or {}
         if local.get("rope_type", local.get("type", "default")) != "default":
             raise Unsupported("RoPE scaling in its sliding layers (rope_parameters)")
-        fields = rope_fields(written | {"rope_parameters": by_type.get(FULL)}, config, self.rope_scalings)
+        full = {name: value for name, value in (by_type.get(FULL) or {}).items() if name != "truncate"}  # as 5 reads it
+        fields = rope_fields(written | {"rope_parameters": full}, config, self.rope_scalings)
         return fields | {"rotary_base_local": local.get("rope_theta", config["rope_local_base_freq"])}
 
     def to_hf(self, arch: Architecture) -> Config:
-        config = super().to_hf(arch) | {"layer_types": layer_types(arch)}
+        config: Config = super().to_hf(arch) | {"layer_types": layer_types(arch)}
+        config.get("rope_scaling", {}).pop("truncate", None)  # 5 would ignore it.
         config["sliding_window"] = config["sliding_window"] or arch.seq_length  # It must be a number, even if unused.
-        config["query_pre_attn_scalar"] = round(arch.softmax_scale**-2) if arch.softmax_scale else arch.head_size
+        config["query_pre_attn_scalar"] = max(1, round((arch.softmax_scale or arch.head_size**-0.5) ** -2))
         return config | {"rope_local_base_freq": arch.rotary_base_local or arch.rotary_base}
 
     def hf_class_name(self, arch: Architecture) -> str:

@@ -12,7 +12,6 @@ from nemo_distill.specs.architecture import Architecture
 
 class Gpt2(Family):
     model_type, hf_class = "gpt2", "GPT2"
-    limits = "in GPT-2 the heads fill hidden_size exactly, and each has its own KV head"
     modules = ModuleNames(
         trunk="transformer",
         embedding="wte",
@@ -61,6 +60,11 @@ class Gpt2(Family):
         dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop"), arch.hidden_dropout)
         config = super().to_hf(arch) | dropout | {"attn_pdrop": arch.attention_dropout}
         return config | ({"activation_function": "gelu_new"} if arch.activation_func == "gelu_tanh" else {})
+
+    def broken_rule(self, arch: Architecture) -> str | None:
+        if arch.hidden_size != arch.num_attention_heads * arch.head_size:
+            return f"GPT-2's hidden_size must be {arch.head_size} × num_attention_heads; set both"
+        return None
 
     def hf_class_name(self, arch: Architecture) -> str:
         return super().hf_class_name(arch) if arch.num_labels else "GPT2LMHeadModel"

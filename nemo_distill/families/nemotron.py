@@ -4,6 +4,7 @@ from typing import Any
 
 from nemo_distill.families.base import Family
 from nemo_distill.families.rope import Config, rope_fields
+from nemo_distill.specs.architecture import Architecture
 
 
 class Nemotron(Family):
@@ -11,6 +12,9 @@ class Nemotron(Family):
     renamed = Family.renamed | {"layernorm_epsilon": "norm_eps", "rotary_percent": "partial_rotary_factor"}
     own_keys = Family.own_keys | {"attention_bias", "mlp_bias"}
     fixed = {"normalization": "LayerNorm", "layernorm_zero_centered_gamma": True, "gated_linear_unit": False}
+
+    def to_hf(self, arch: Architecture) -> Config:
+        return {name: value for name, value in super().to_hf(arch).items() if name != "rope_scaling"}
 
     def rope_from_hf(self, written: Config, config: Config) -> dict[str, Any]:
         """4.57 ignores a Nemotron's scaling. So only a config that 5 has written may have one, and no export."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nemo_distill.families.base import Family
-from nemo_distill.families.rope import Config, rope_fields
+from nemo_distill.families.rope import Config
 from nemo_distill.families.weights import ModuleNames
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.specs.rope import LongRope
@@ -16,17 +16,18 @@ def _with_new_name(scaling: Config) -> Config:
 
 class Phi3(Family):
     model_type, hf_class, nemo_classes = "phi3", "Phi3", ("phi3mini.Phi3Config", "phi3mini.Phi3Model")
-    limits = "Phi-3 scales RoPE by LongRoPE alone, and then its heads fill hidden_size exactly"
     modules = ModuleNames(qkv=("qkv_proj",), fc1=("gate_up_proj",))
     own_keys = Family.own_keys | {"sliding_window", "resid_pdrop", "embd_pdrop"}
+    rope_scalings = ("longrope",)
 
     def rope_from_hf(self, written: Config, config: Config) -> dict[str, Any]:
         scalings = {key: _with_new_name(written.get(key) or {}) for key in ("rope_scaling", "rope_parameters")}
-        fields = rope_fields(written | scalings, config, ("longrope",))
-        channels = int(config["hidden_size"] // config["num_attention_heads"] * fields["rotary_percent"])
-        if "rope_scaling" in fields and len(fields["rope_scaling"]["short_factor"]) != channels // 2:
-            raise ValueError(f"short_factor needs {channels // 2} numbers")  # whatever head_dim says
-        return fields
+        return super().rope_from_hf(written | scalings, config)
+
+    def broken_rule(self, arch: Architecture) -> str | None:
+        if isinstance(arch.rope_scaling, LongRope) and arch.hidden_size // arch.num_attention_heads != arch.head_size:
+            return f"with LongRoPE, Phi-3's hidden_size must be {arch.head_size} × num_attention_heads; set both"
+        return None
 
     def to_hf(self, arch: Architecture) -> Config:
         config: Config = super().to_hf(arch) | {

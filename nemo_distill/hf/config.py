@@ -40,6 +40,8 @@ def _differences(first: Architecture, second: Architecture) -> list[str]:
 def _exact_config(arch: Architecture) -> dict[str, Any]:
     arch, misses = arch.spelt_out(), []
     for family in sorted(HF_FAMILIES.values(), key=lambda family: family.model_type != arch.family):
+        if family.broken_rule(arch):
+            continue
         with contextlib.suppress(ValueError):
             if differences := _differences(arch, architecture_of(config := _as_family(arch, family)).spelt_out()):
                 misses.append(differences)
@@ -48,11 +50,11 @@ def _exact_config(arch: Architecture) -> dict[str, Any]:
                 other = _as_family(arch, HF_FAMILIES[family.substitute])
                 return config if _differences(arch, architecture_of(other).spelt_out()) else other
             return config
-    fewest, own = min(misses, key=len), FAMILIES[arch.family]
+    fewest = min(misses, key=len)
+    problem = f"no family of transformers has its shape with {listing(fewest)}; change student.config"
     raise BadInput(
-        f"the student cannot be exported: no family of transformers has its shape with {listing(fewest)}"
-        f"{f' ({own.limits})' if own.limits else ''}; "
-        "change student.config or student.prune, or set export.hf: false to get the NeMo checkpoint alone"
+        f"the student cannot be exported: {FAMILIES[arch.family].broken_rule(arch) or problem}, "
+        "or set export.hf: false to get the NeMo checkpoint alone"
     )
 
 

@@ -12,11 +12,11 @@ from huggingface_hub import save_torch_state_dict
 
 from nemo_distill.errors import BadInput
 from nemo_distill.families import FAMILIES
-from nemo_distill.families.weights import EMBEDDING, HF_OUTPUT
+from nemo_distill.families.weights import EMBEDDING
 from nemo_distill.hf import tokens as hf_tokens
 from nemo_distill.hf.config import exported_family, hf_config
 from nemo_distill.hf.folder import Header, weight_files
-from nemo_distill.hf.tensors import places
+from nemo_distill.hf.tensors import places, stored_output
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.storage import write_json
 
@@ -44,7 +44,7 @@ def read_hf(folder: Path, arch: Architecture, key: str) -> Tensors:
     found = places(headers, arch, f"{key}: {folder}")
     parts = {name: stored[place.name][place.index] for name, place in found.items()}
     rules = FAMILIES[arch.family].weights(arch)
-    if arch.tied and HF_OUTPUT in stored and not torch.equal(stored[HF_OUTPUT], parts[rules[0].theirs[0]]):
+    if (output := stored_output(arch, stored)) and not torch.equal(stored[output], parts[rules[0].theirs[0]]):
         raise BadInput(
             f"{key}: {folder} ties its embeddings, yet lm_head.weight differs; set tie_word_embeddings to false"
         )

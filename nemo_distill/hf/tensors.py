@@ -24,10 +24,17 @@ class Place:
     index: tuple[int | slice, ...] = ()
 
 
+def stored_output(arch: Architecture, stored: Collection[str]) -> str | None:
+    """The name of the copy of a tied embedding that some files hold as an output layer."""
+    return next((name for name in FAMILIES[arch.family].stored_names(HF_OUTPUT) if arch.tied and name in stored), None)
+
+
 def _place(rule: WeightRule, name: str, arch: Architecture, stored: Collection[str]) -> Place:
     """`transformers` 5 may stack all experts of a layer, gate above up."""
     size, names = rule.sizes[name], FAMILIES[arch.family].stored_names(name)
-    for other in [*names, HF_OUTPUT] if rule.ours == EMBEDDING and arch.tied else names:
+    if rule.ours == EMBEDDING and (output := stored_output(arch, stored)):
+        names.append(output)
+    for other in names:
         if other in stored:
             return Place(other, size)
         if expert := re.fullmatch(r"(.*\.experts)\.(\d+)\.\w+\.weight", other):
@@ -43,8 +50,8 @@ def places(stored: dict[str, Header], arch: Architecture, where: str) -> dict[st
     rules, unused = FAMILIES[arch.family].weights(arch), FAMILIES[arch.family].unused_tensors
     found = {name: _place(rule, name, arch, stored) for rule in rules for name in rule.theirs}
     needed = {place.name: place.size for place in found.values()}
-    if arch.tied and HF_OUTPUT in stored:
-        needed[HF_OUTPUT] = (arch.vocab_size or 0, arch.hidden_size)
+    if output := stored_output(arch, stored):
+        needed[output] = (arch.vocab_size or 0, arch.hidden_size)
     present = {name: stored[name] for name in needed if name in stored}
     if others := [f"{name} ({header.dtype})" for name, header in present.items() if header.dtype not in _FLOATS]:
         raise BadInput(f"{where} has quantised or integer tensors: {listing(others, 3)}; give it in bf16, fp16 or fp32")

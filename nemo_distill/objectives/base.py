@@ -31,7 +31,10 @@ class Objective(abc.ABC):
 
     @abc.abstractmethod
     def head(self, batch: PackedBatch, student: FinalStates, targets: Targets, weight: Tensor | float) -> HeadOutput:
-        """Each target's teacher and label term, and their weighted sum. `weight` is that of the teacher's."""
+        """Each target's teacher term (`logits`) and label term (`lm`), both [n] and unweighted, and their `total`.
+
+        That is the sum of `per_target["weights"] * (weight * logits + loss.lm.weight * lm)`. `targets` may be None.
+        """
 
     @abc.abstractmethod
     def evaluate(self, batch: PackedBatch, outputs: Outputs, targets: Targets, metrics: MetricSums) -> None:

@@ -80,8 +80,10 @@ class Job:
     def require_readable(self, sequence: Sequence) -> None:
         """Refuse a row that an embedding has no entry for, of the kinds that planning cannot see."""
         for segment in sequence.segments:
-            if len(segment.tokens) > self.most_positions:
-                problem = f"with its context it is longer than the model's {self.most_positions} positions; shorten it"
+            length = len(segment.tokens) if self.recipe.data.isolate_documents else sequence.length
+            if length > self.most_positions:
+                remedy = "shorten the row's context" if sequence.with_context else "lower data.seq_length"
+                problem = f"{length} tokens are more than the model's {self.most_positions} positions; {remedy}"
             elif segment.tokens.max() >= self.vocab_size:
                 problem = "a text model lacks its image token; remove that, or set data.special_tokens: text"
             else:

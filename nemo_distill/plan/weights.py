@@ -7,8 +7,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from nemo_distill.data.tokenizer import has_tokenizer
-from nemo_distill.errors import BadInput
+from nemo_distill.errors import BadInput, Damaged
 from nemo_distill.hf.folder import refuse_adapter, weight_files
 from nemo_distill.hf.reading import read_architecture
 from nemo_distill.hf.tensors import require_whole
@@ -62,6 +64,15 @@ def _of_run(run: RunFolder, location: str, key: str) -> Weights:
     return Weights(location, key, run.path / "student", True, record.student, str(run.path / "tokenizer"))
 
 
+def _of_export(file: Path, location: str, key: str) -> Weights:
+    """Of a `student/` that has an `ARCHITECTURE_FILE`."""
+    try:
+        arch = Architecture.model_validate(read_versioned(file, ARCHITECTURE_FORMAT).get("architecture"))
+    except ValidationError:
+        raise Damaged.of(file, "it describes no model") from None
+    return Weights(location, key, file.parent, True, arch, str(file.parent / "tokenizer"))
+
+
 def _of_checkpoint(folder: Path, location: str, key: str, launcher: Launcher) -> Weights:
     if not (folder / "weights" / "metadata.json").exists():
         raise BadInput(f"{key}: {folder} has no weights/metadata.json; copy the whole checkpoint")
@@ -78,8 +89,7 @@ def find_weights(location: str, key: str, launcher: Launcher) -> Weights:
     if (run := RunFolder(folder)).is_started:
         return _of_run(run, location, key)
     if (file := folder / ARCHITECTURE_FILE).exists() and (folder / "weights").is_dir():
-        arch = Architecture(**read_versioned(file, ARCHITECTURE_FORMAT)["architecture"])
-        return Weights(location, key, folder, True, arch, str(folder / "tokenizer"))
+        return _of_export(file, location, key)
     if (folder / "context").is_dir():
         return _of_checkpoint(folder, location, key, launcher)
     refuse_adapter(folder, location, key)

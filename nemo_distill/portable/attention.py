@@ -116,7 +116,8 @@ class DocumentAttention(nn.Module):
         key, value = _for_each_head(query, key, value) if query.is_cuda else (key, value)
         keys, values = (_parts(tensor, documents.lengths) for tensor in (key, value))
         queries = _parts(query, [end - start for _, start, end in documents.pieces])
-        mask_keys = 1 << (max(documents.lengths) - 1).bit_length() if self._window is None else self._window + _BLOCK
+        longest = 1 << (max(documents.lengths) - 1).bit_length()
+        mask_keys = longest if self._window is None else min(longest, self._window + _BLOCK)
         outputs = []
         for piece, (number, start, end) in zip(queries, documents.pieces, strict=True):
             k, v = keys[number], values[number]

@@ -117,7 +117,13 @@ class Architecture(BaseModel):
     @field_validator("rope_scaling", mode="before")
     @classmethod
     def _older_spelling(cls, given: object) -> object:
-        return {"rope_type" if k == "type" else k: v for k, v in given.items()} if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        if given.get("rope_type", given.get("type")) not in ("yarn", "longrope"):
+            raise ValueError(
+                "rope_type must be yarn or longrope (for linear scaling, set seq_len_interpolation_factor)"
+            )
+        return {"rope_type" if name == "type" else name: value for name, value in given.items()}
 
     @model_serializer(mode="wrap")
     def _without_unused_additions(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
@@ -161,6 +167,10 @@ class Architecture(BaseModel):
     @property
     def _scalings(self) -> tuple[object, ...]:
         return self.scale_factor, self.seq_len_interpolation_factor, self.rope_scaling
+
+    @property
+    def is_beyond_gpt_config(self) -> bool:
+        return any(getattr(self.spelt_out(), name) for name in BEYOND_GPT_CONFIG)
 
     @property
     def rope_channels(self) -> int:
@@ -211,6 +221,7 @@ class Architecture(BaseModel):
             moe_ffn_hidden_size=self.expert_size,
             window_size=self.window_size if any(slides) else None,
             window_attn_skip_freq=slides if matters and any(slides) and not all(slides) else None,
+            softmax_scale=None if self.softmax_scale == self.head_size**-0.5 else self.softmax_scale,
             rotary_base_local=local if any(slides) else None,
             no_rope_freq=lacks_rope if any(lacks_rope) else None,
         )
@@ -228,7 +239,9 @@ class Architecture(BaseModel):
             if name not in UNSUPPORTED.keys() | HARMLESS | ROUTER_TRAINING:
                 if name in (known := gpt_config_fields()):
                     raise BadInput(f"{key}.{name} is new in this Megatron, and is not supported; remove it")
-                raise BadInput(f"{key}.{name} is not a field of GPTConfig; {suggestion(name, known)}")
+                raise BadInput(
+                    f"{key}.{name} is not a field of GPTConfig; {suggestion(name, {*known, *CONFIG_FIELDS})}"
+                )
         other = self.other | {name: config[name] for name in config.keys() - own - UNSUPPORTED.keys()}
         try:
             result = self.changed(**{name: config[name] for name in own}, other=other)

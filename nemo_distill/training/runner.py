@@ -38,6 +38,7 @@ class _Reduction(MegatronLossReduction):
         return count.float() if total is None else total, count, {}
 
     def reduce(self, _: Any) -> Tensor:
+        """NeMo wants a loss to log. Ours is in the metrics."""
         return torch.zeros(())
 
 

@@ -20,6 +20,7 @@ from nemo_distill.launch.clock import Clock, listen_for_stop
 from nemo_distill.models.distiller import Outputs
 from nemo_distill.models.packed_batch import PackedBatch
 from nemo_distill.objectives import build_objective
+from nemo_distill.objectives.metrics import MetricSums
 from nemo_distill.plan.job import Job
 from nemo_distill.plan.schedule import learning_rate
 from nemo_distill.runs.folder import RunFolder
@@ -48,7 +49,11 @@ def seed_dropout(seed: int, step: int) -> None:
 
 
 class TrainLoop(pl.Callback):
-    """All ranks run each method together."""
+    """Lightning calls its hooks on all ranks, and they are collective, but for `on_exception`."""
+
+    data: StepData
+    metrics: MetricSums
+    """These two are of the step under way: `train_step` leaves them for `on_train_batch_end`."""
 
     def __init__(self, job: Job, done: int, steps: int, deadline: float) -> None:
         self.job, self.recipe, self.step, self.steps = job, job.recipe, done, steps
@@ -59,18 +64,22 @@ class TrainLoop(pl.Callback):
         self.checkpointer = Checkpointer(self.runner, self.folder, job.recipe.train.keep_checkpoints)
 
     def load_step(self, step: int) -> StepData:
-        """Runs in a thread, while the step before trains."""
+        """Runs in a thread while the step before trains, so it may use no collective."""
         if (device := self.runner.strategy.root_device).type == "cuda":  # Else memory is pinned through the first GPU.
             torch.cuda.set_device(device)
         sequences = self.source.sequences(step)
         batches = self.runner.micro_batches(sequences, self.recipe.loss.average)
         self.teacher.annotate(batches)
         tokens = sum(sequence.length for sequence in sequences)
+        # The routers' terms are means over the global batch.
         size = (tokens, sum(sequence.target_count for sequence in sequences)) if self.job.router_weights else None
         return StepData(step, [PackedBatch.of(b, self.job.layout.sequence, device, size) for b in batches], tokens)
 
     def train_step(self, data: StepData) -> Tensor:
-        """The first half: forward and backward over all micro-batches, with gradient accumulation."""
+        """The first half: forward and backward over all micro-batches, with gradient accumulation.
+
+        The tensor is a placeholder for Lightning. The loss is in `self.metrics`, and not yet summed over the ranks.
+        """
         self.step, self.data = data.step, data
         self.metrics = self.runner.metric_sums(self.objective.train_metrics)
 
@@ -85,6 +94,7 @@ class TrainLoop(pl.Callback):
         """The second half, after the update: log, save, validate, and stop if a signal or the deadline says so."""
         step, train, is_last = self.step, self.recipe.train, self.step == self.steps
         self.clock.seconds["step"] = time.perf_counter() - self._started
+        # The ranks' votes travel with the metrics, so that the step has one collective and one wait for them.
         flags = {"stop": self.clock.must_stop(), "writing": self.checkpointer.is_writing}
         means, sums = self.metrics.all_reduce(**flags, **self._penalties())
         self._log_step(means, sums)
@@ -154,7 +164,7 @@ class TrainLoop(pl.Callback):
         self._log("train", row | {"grad_norm": grad_norm, "lr": self.optimizer.lr, "tokens_per_second": speed})
 
     def _validate(self, gives_way: Callable[[], bool] = lambda: False) -> bool:
-        """Returns whether it came to its end."""
+        """Returns False if it was cut short, which happens when `gives_way()` is true between two batches."""
         with self.clock.timing("validation"):
             metrics = validate(self.runner, gives_way)
         if metrics is None:
@@ -173,7 +183,10 @@ class TrainLoop(pl.Callback):
 
 
 def train(job: Job, done: int, steps: int, deadline: float) -> int:
-    """Run the steps after `done`, and return the peak memory of the fullest rank. Collective."""
+    """Run the steps from `done + 1` to `steps`, and return the peak bytes of the fullest rank. Collective.
+
+    Saves and raises `Stopped` at a signal, or before the `deadline`, which is a value of `time.time()`.
+    """
     peak, loop = PeakMemory(), TrainLoop(job, done, steps, deadline)
     loop.optimizer.connect(loop.runner.module)
     loop.runner.trainer.callbacks.append(loop)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nemo_distill.data.corpus import Corpus, prepare_corpus
+from nemo_distill.data.corpus import prepare_corpus
 from nemo_distill.data.forms import RowMaker
 from nemo_distill.data.rows import NO_TARGET
 from nemo_distill.data.tokenizer import Tokenizer
@@ -53,10 +53,17 @@ class Prompts:
     count: int
     new_tokens: int
 
-    def tokens(self, maker: RowMaker, corpus: Corpus) -> list[list[int]]:
-        if self.texts:
-            return list(map(maker.prompt_ids, self.texts))
-        segments = [segment for sequence in corpus.validation.between(0, self.count) for segment in sequence.segments]
+    def tokens(self, maker: RowMaker, job: Job) -> list[list[int]]:
+        if prompts := list(map(maker.prompt_ids, self.texts)):
+            if (longest := max(map(len, prompts))) > job.most_positions:
+                raise BadInput(
+                    f"--prompt has {longest} tokens, and the model {job.most_positions} positions; shorten it"
+                )
+            if any(token >= job.vocab_size for prompt in prompts for token in prompt):
+                raise BadInput("--prompt holds the image token, which a text model lacks; remove it")
+            return prompts
+        sequences = job.corpus.validation.between(0, self.count)
+        segments = [segment for sequence in sequences for segment in sequence.segments]
         firsts = [(segment, int(np.argmax(segment.labels != NO_TARGET))) for segment in segments[: self.count]]
         return [
             segment.tokens[: first + 1 if first else min(_OPENING, len(segment.tokens) // 2 + 1)].tolist()
@@ -119,11 +126,7 @@ def _evaluate(folder: RunFolder, recipe: Recipe, prompts: Prompts, ctx: CommandC
     with _student(folder, ctx) as (step, student):
         job = _job(recipe, models, student, ctx)
         ctx.warn(list(_input_warnings(folder, recipe, job)))
-        asked = prompts.tokens(row_maker(recipe, models), job.corpus) if recipe.task == "language_model" else []
-        if too_long := [len(prompt) for prompt in asked if len(prompt) > job.most_positions]:
-            raise BadInput(
-                f"--prompt has {too_long[0]} tokens, and the model {job.most_positions} positions; shorten it"
-            )
+        asked = prompts.tokens(row_maker(recipe, models), job) if recipe.task == "language_model" else []
         ends = job.student.arch.hf_settings.get("generation", {}).get("eos_token_id") or []
         ends = {tokenizer.pretrained.eos_token_id, *end_tokens(folder), *(ends if isinstance(ends, list) else [ends])}
         metrics, written = ctx.on_ranks(Entrypoint.EVALUATE, job, asked, prompts.new_tokens, ends)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from nemo_distill.data.tokenizer import has_tokenizer
 from nemo_distill.errors import BadInput, listing
+from nemo_distill.families import nemo_warnings
+from nemo_distill.hf.config import hf_config
 from nemo_distill.launch.entrypoints import Entrypoint
 from nemo_distill.launch.launcher import Launcher, run_as_leader
 from nemo_distill.launch.server import server_for
@@ -24,6 +26,8 @@ from nemo_distill.report.trackers import Trackers
 from nemo_distill.runs.continuation import moved_inputs, require_continuable
 from nemo_distill.runs.folder import EXPORTS, Record, RunFolder
 from nemo_distill.shared import is_whole
+from nemo_distill.specs.architecture import Architecture
+from nemo_distill.specs.selection import KeptIndices
 from nemo_distill.workflows import starting
 from nemo_distill.workflows.context import CommandContext
 from nemo_distill.workflows.export import export_step, wanted_exports
@@ -93,6 +97,17 @@ def _write_tokenizer(plan: Plan, folder: RunFolder) -> None:
     write_folder(folder.path / "tokenizer", plan.models.tokenizer.pretrained.save_pretrained, folder.path / "exports")
 
 
+def _with_kept_layers(plan: Plan, kept: KeptIndices, ctx: CommandContext) -> Architecture:
+    """Each layer that pruning keeps has its own window and RoPE. Planning had to assume those of the first layers."""
+    planned, source = plan.models.student.arch, plan.models.student.source_arch
+    assert source
+    arch = planned.changed(**source.patterns_of(kept.layers))
+    if plan.recipe.export.hf:
+        hf_config(arch)
+    ctx.warn([warning for warning in nemo_warnings(arch) if warning not in nemo_warnings(planned)])
+    return arch
+
+
 def start_training(plan: Plan, folder: RunFolder, ctx: CommandContext, record: Record, done: int) -> Job:
     """Make ready the folder and the checkpoints to start from, for the steps after `done`."""
     recipe, models, pruning = plan.recipe, plan.models, folder.path / "pruning.json"
@@ -105,8 +120,8 @@ def start_training(plan: Plan, folder: RunFolder, ctx: CommandContext, record: R
     start = kept = None
     if not done or recipe.student.lora:  # Otherwise the checkpoint holds every weight.
         kept = starting.read_kept(pruning) if done and pruning.exists() else starting.select_kept(plan, ctx)
-        if kept and models.student.source_arch:  # Each layer that stays keeps its window and its RoPE.
-            record.student = record.student.changed(**models.student.source_arch.patterns_of(kept.layers))
+        if kept:
+            record.student = _with_kept_layers(plan, kept, ctx)
             models = models.with_student(record.student)
         start = starting.student_start(recipe, models, kept, ctx)
 

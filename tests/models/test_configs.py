@@ -158,6 +158,8 @@ def test_patterns_and_scalings_in_a_recipe():
     assert Architecture(**mixed.model_dump(mode="json")) == mixed
     for wrong, message in (
         ({"window_attn_skip_freq": 2}, "set window_size too"),
+        ({"rope_scaling": LINEAR}, "for linear scaling, set seq_len_interpolation_factor"),
+        ({"rope_scalin": YARN}, "did you mean 'rope_scaling'"),
         ({"no_rope_freq": [0] * 6}, "6 entries for 5 layers"),
         ({"rope_scaling": {"type": "yarn", "factor": 2}}, "rope_scaling.original_max_position_embeddings: Field req"),
         ({"rope_scaling": YARN, "scale_factor": 8}, "with scale_factor and seq_len_interpolation_factor null"),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import peft
 import pytest
@@ -9,7 +10,10 @@ import safetensors.torch
 import torch
 import transformers
 
-from nemo_distill.hf.reading import read_architecture
+from nemo_distill.errors import BadInput
+from nemo_distill.families import HF_FAMILIES
+from nemo_distill.hf.config import hf_config
+from nemo_distill.hf.reading import architecture_of, read_architecture
 from tests import reference, tiny
 from tests.layouts import parallel
 from tests.models import questions
@@ -79,14 +83,15 @@ def test_a_pruned_gemma_loses_nothing_by_what_did_nothing(pair, tmp_path, capsys
     model.save_pretrained(tmp_path / "teacher")
     models = {"teacher": {"weights": str(tmp_path / "teacher")}}
     models["student"] = {"weights": None, "prune": {"num_layers": 3, "hidden_size": 32}}
-    trial = Trial.of(tmp_path, pair.recipe(**models, parallel=parallel("tp2-sp"))).run().run("train.steps=2")
+    trial = Trial.of(tmp_path, pair.recipe(**models, parallel=parallel("tp2-sp"))).run()
+    assert "student/ will not open in stock NeMo" in " ".join("".join(capsys.readouterr()).split())
+    trial.run("train.steps=2")
     assert trial.rows("validation")[0]["kl"] == pytest.approx(0, abs=1e-5)
     student, teacher = reference.load(trial.path / "hf"), reference.load(tmp_path / "teacher")
     assert student.config.layer_types == [tiny.FULL, tiny.SLIDING, tiny.SLIDING]
     reference.assert_validation_equals(trial.rows("validation")[-1], student, teacher, pair.rows)
 
     # NeMo's Gemma 3 has no such order of layers. Our own commands open it all the same.
-    assert "student/ will not open in stock NeMo" in " ".join("".join(capsys.readouterr()).split())
     assert not (trial.path / "student" / "context").exists()
     second = Trial.of(tmp_path, pair.recipe(teacher={"weights": str(trial.path / "student")}), "second").run()
     reference.assert_validation_equals(second.rows("validation")[0], reference.load(pair.student), student, pair.rows)
@@ -99,7 +104,10 @@ def test_the_text_model_of_a_gemma_with_a_vision_tower(pair, tmp_path):
     whole = transformers.Gemma3ForConditionalGeneration(config)
     whole.model.language_model.load_state_dict(reference.load(folder).model.state_dict())
     whole.save_pretrained(folder)
-    assert any(name.startswith("vision_tower") for name in safetensors.torch.load_file(folder / "model.safetensors"))
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    assert any(name.startswith("vision_tower") for name in tensors)
+    tensors["language_model.lm_head.weight"] = tensors["language_model.model.embed_tokens.weight"].clone()
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
     trial = Trial.of(tmp_path, pair.recipe(student={"weights": str(folder), "lora": {"rank": 2}})).run()
     teacher, (first, last) = reference.load(pair.teacher), trial.rows("validation")
     reference.assert_validation_equals(first, whole.double().eval(), teacher, pair.rows)
@@ -120,6 +128,8 @@ def test_a_text_model_needs_no_row_for_its_tokenizers_image_token(pair, tmp_path
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"text": "a cat"}, {"text": "see <image_soft_token>"}])
     assert trial.command("eval", f"data.validation={rows}") == 2
     assert "rows.jsonl:2: a text model lacks its image token" in capsys.readouterr().err
+    assert trial.command("eval", "--prompt", "see <image_soft_token>") == 2
+    assert "--prompt holds the image token" in capsys.readouterr().err
 
 
 def test_nothing_is_read_beyond_gpt2s_positions(pair, tmp_path, capsys):
@@ -135,13 +145,44 @@ def test_nothing_is_read_beyond_gpt2s_positions(pair, tmp_path, capsys):
     data = dict.fromkeys(("train", "validation"), str(tiny.write_rows(tmp_path / "context.jsonl", [row])))
     cached = pair.recipe(teacher={"cache": {"path": str(tmp_path / "cache")}}, data=data)
     assert Trial.of(tmp_path, cached, "cached").command("cache") == 2
-    assert "context.jsonl:1: with its context it is longer than the model's 48 positions" in capsys.readouterr().err
+    assert re.search(r"context.jsonl:1: \d+ tokens are more than the model's 48 positions", capsys.readouterr().err)
+    assert trial.command("eval", "data.seq_length=99", "data.pack=true", "data.isolate_documents=false") == 2
+    assert "48 positions; lower data.seq_length" in capsys.readouterr().err
 
 
 def test_a_pruned_gpt2_that_transformers_cannot_describe_is_refused_with_the_rule(pair, tmp_path, capsys):
     student = {"weights": str(model_of(tmp_path / "student", "gpt2")), "prune": {"hidden_size": 16}}
     assert Trial.of(tmp_path, pair.recipe(student=student)).command("check") == 2
-    assert "the heads fill hidden_size exactly" in capsys.readouterr().err
+    assert "hidden_size must be 8 × num_attention_heads" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "outcome"),
+    [
+        ("phi3", tiny.YARN, "llama"),
+        ("llama", {"window_size": [7, 0], "window_attn_skip_freq": 2}, "ministral"),
+        ("llama", {"softmax_scale": 128**-0.5}, "llama"),
+        ("nemotron", tiny.YARN, "its shape with rope_scaling=yarn;"),
+        ("gemma3_text", {"softmax_scale": 3}, "its shape with softmax_scale=3"),
+        ("gemma3_text", {"rope_scaling": tiny.YARN["rope_scaling"] | {"truncate": False}}, "rope_scaling=yarn;"),
+    ],
+)
+def test_a_changed_model_is_exported_as_a_family_that_has_it_or_refused(family, config, outcome):
+    arch = architecture_of({"model_type": family}).overridden(config, "student.config", set)
+    if outcome in HF_FAMILIES:
+        assert hf_config(arch)["model_type"] == outcome
+    else:
+        with pytest.raises(BadInput, match=outcome):
+            hf_config(arch)
+
+
+def test_a_window_beyond_the_documents_takes_no_larger_mask(simulated_gpu):
+    """Phi-3's long models name one of 262,144 tokens."""
+    few = "{num_layers: 2, window_size: [262143, 0]}"
+    overrides = (f"student.config={few}", f"teacher.config={few}", "train.precision=fp32", "parallel.context=2")
+    logs = simulated_gpu.check(simulated_gpu.job("lora", *overrides)).logs
+    masks = [shape for log in logs.values() for shape in log.allocations if shape[:1] == (512,)]
+    assert masks and max(shape[-1] for shape in masks) < 262_144
 
 
 def test_a_nemotron_that_5_saved_with_yarn_teaches(five, pair, tmp_path):
