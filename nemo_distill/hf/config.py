@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from nemo_distill.errors import BadInput, listing
-from nemo_distill.families import FAMILIES, HF_FAMILIES
+from nemo_distill.families import HF_FAMILIES
 from nemo_distill.families.base import Family
 from nemo_distill.families.keys import TOKEN_IDS
 from nemo_distill.families.rope import LLAMA3_ROPE
@@ -52,9 +52,12 @@ def _exact_config(arch: Architecture) -> dict[str, Any]:
             return config
     fewest = min(misses, key=len)
     problem = f"no family of transformers has its shape with {listing(fewest)}; change student.config"
+    for family in HF_FAMILIES.values():  # A NeMo checkpoint may not name its family, which its fixed fields then show.
+        is_alike = family.fixed and all(getattr(arch, name) == value for name, value in family.fixed.items())
+        if is_alike or family.model_type == arch.family:
+            problem = family.broken_rule(arch) or problem
     raise BadInput(
-        f"the student cannot be exported: {FAMILIES[arch.family].broken_rule(arch) or problem}, "
-        "or set export.hf: false to get the NeMo checkpoint alone"
+        f"the student cannot be exported: {problem}, or set export.hf: false to get the NeMo checkpoint alone"
     )
 
 

@@ -22,6 +22,7 @@ FAMILIES = {
         {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
     ),
     "mistral": ("mistral", {"sliding_window": 8}),
+    "qwen3": ("qwen3", tiny.YARN | tiny.MIXED | {"use_sliding_window": True, "head_dim": 16}),
     "nemotron": ("nemotron", {}),
 }
 
@@ -31,7 +32,7 @@ def test_family(pair, tmp_path, monkeypatch, accelerator, name):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(kernels := tmp_path / "kernels"))
     family, settings = FAMILIES[name]
     pair = dataclasses.replace(pair, student=tiny.save_model(tmp_path / name, family, **settings))
-    split = {"tensor": 2} if name == "llama-biased" else {"context": 2} if name == "mistral" else {}
+    split = {"tensor": 2} if name in ("qwen3", "llama-biased") else {"context": 2} if name == "mistral" else {}
     recipe = pair.recipe(accelerator, optim={"lr": 0}, parallel=split if accelerator == "cpu" else {"devices": 1})
     trial = Trial.of(tmp_path, recipe).run()
     student, teacher, exported = (reference.load(folder) for folder in (pair.student, pair.teacher, trial.path / "hf"))

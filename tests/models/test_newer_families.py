@@ -162,6 +162,7 @@ def test_a_pruned_gpt2_that_transformers_cannot_describe_is_refused_with_the_rul
         ("phi3", tiny.YARN, "llama"),
         ("llama", {"window_size": [7, 0], "window_attn_skip_freq": 2}, "ministral"),
         ("llama", {"softmax_scale": 128**-0.5}, "llama"),
+        ("gpt2", {"kv_channels": 8}, "hidden_size must be 8 × num_attention_heads"),
         ("nemotron", tiny.YARN, "its shape with rope_scaling=yarn;"),
         ("gemma3_text", {"softmax_scale": 3}, "its shape with softmax_scale=3"),
         ("gemma3_text", {"rope_scaling": tiny.YARN["rope_scaling"] | {"truncate": False}}, "rope_scaling=yarn;"),

@@ -7,19 +7,21 @@ import itertools
 import random
 import types
 
-DENSE = ("llama", "mistral", "qwen2", "qwen3", "nemotron", "gemma3_text", "phi3", "smollm3", "gpt2")
+# Each family or loss here costs about ten runs. So Qwen3's layers are left to its MoE, and the skewed KLs to `jsd`,
+# whose path they share.
+DENSE = ("llama", "mistral", "qwen2", "nemotron", "gemma3_text", "phi3", "smollm3", "gpt2")
 FEATURES = {
     "teacher": ("live", "nemo", "top_k_cache", "sample_cache", "rows", "no_teacher"),
     "student": ("whole", "random", "pruned", "lora", "classifier"),
     "family": (*DENSE, "mixtral", "qwen3_moe"),
-    "loss": ("forward_kl", "reverse_kl", "jsd", "skew_kl", "top_k", "dft", "hidden"),
+    "loss": ("forward_kl", "reverse_kl", "jsd", "top_k", "dft", "hidden"),
     "data": ("ids", "text", "chat", "megatron", "context"),
     "layout": ("one", "dp2", "tp2-sp", "pp2", "pp2-interleaved", "cp2", "ep2"),
     "resume": ("no_stop", "same_layout", "other_layout"),
 }
 FEATURE_OF = {value: name for name, values in FEATURES.items() for value in values}
 CACHES = ("top_k_cache", "sample_cache")
-_OTHER_DIVERGENCES = ("reverse_kl", "jsd", "skew_kl")
+_OTHER_DIVERGENCES = ("reverse_kl", "jsd")
 
 # What `check` says.
 _REFUSALS = [

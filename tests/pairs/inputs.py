@@ -17,18 +17,16 @@ _FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "mistral": tiny.MIXED | tiny.longrope(16) | {"head_dim": 16},
     "qwen2": tiny.MIXED | {"use_sliding_window": True},
-    "qwen3": tiny.YARN | {"head_dim": 16},
     "gemma3_text": tiny.GEMMA,
     "phi3": {"sliding_window": 8, "partial_rotary_factor": 0.5},
-    "smollm3": {"no_rope_layers": [1, 0, 1, 0]},
+    "smollm3": tiny.YARN | {"no_rope_layers": [1, 0, 1, 0]},
     "mixtral": _EXPERTS,
-    "qwen3_moe": _EXPERTS,
+    "qwen3_moe": _EXPERTS | {"head_dim": 16},
 }
 _LOSSES = {
     "forward_kl": {},
     "reverse_kl": {"logits": {"divergence": "reverse_kl"}},
     "jsd": {"logits": {"divergence": "jsd", "beta": 0.3, "temperature": 2.0}},
-    "skew_kl": {"logits": {"divergence": "skew_kl"}},
     "top_k": {"logits": {"top_k": 6}},
     "dft": {"lm": {"weight": 40, "dft": True}},
     "hidden": {"hidden": [{"student": "decoder.layers.0", "teacher": "decoder.layers.2"}]},
@@ -127,7 +125,7 @@ class Inputs:
         teacher, student = self._teacher(case, folder, task), {"weights": str(self.model("student", case))}
         if case.student == "random":
             sizes = {"num_layers": 4, "hidden_size": 32, "num_attention_heads": 4, "init_method_std": 0.15}
-            student = {"config": sizes}
+            student = {"config": sizes | ({"kv_channels": 8} if case.family == "gpt2" else {})}
         prune = {"num_attention_heads": 2} | ({"hidden_size": 16} if case.family in ("gpt2", "gemma3_text") else {})
         student |= {"pruned": {"prune": prune}, "lora": {"lora": LORA}}.get(case.student, {})
         train = {"steps": 2, "global_batch_size": 4, "save_every": 1, "eval_every": 2, "precision": "fp32"}

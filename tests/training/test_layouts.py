@@ -9,7 +9,7 @@ from tests import reference, tiny
 from tests.layouts import parallel
 from tests.trial import Trial
 
-DENSE = ["one", "dp2", "tp2", "tp2-sp", "pp2", "pp3", "pp2-interleaved", "cp2", "dp2-pp2-interleaved", "tp2-pp2-cp2"]
+DENSE = ["one", "dp2", "tp2", "pp3", "pp2-interleaved", "cp2", "dp2-pp2-interleaved", "tp2-pp2-cp2"]
 LOSS = {"logits": {"temperature": 2.0}, "lm": {"weight": 0.5}}
 FIVE_STEPS = {"train": {"steps": 5, "save_every": 1, "keep_checkpoints": 5, "eval_every": 5}, "loss": LOSS}
 

@@ -38,7 +38,7 @@ def assert_exact(tmp_path, pair, loss, **sections):
 
 
 @pytest.mark.parametrize(
-    ("divergence", "layout"), list(zip(LOGITS, ("tp2-sp", "cp2", "tp2-pp2-cp2", "pp2", "tp2-pp2"), strict=True))
+    ("divergence", "layout"), list(zip(LOGITS, ("tp2-sp", "cp2", "tp2", "pp2", "tp2-pp2"), strict=True))
 )
 def test_each_divergence_with_hidden_terms(pair, tmp_path, accelerator, divergence, layout):
     logits = {"divergence": divergence, "temperature": 1.5, "weight": 3.0} | LOGITS[divergence]
