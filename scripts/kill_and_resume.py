@@ -85,7 +85,11 @@ class Launcher:
             raise SystemExit(f"FAILED: the command ended with {code}:\n{self.log.read_text()[-3000:]}")
 
     def ranks(self) -> list[Any]:
-        return [rank for server in psutil.Process(self._process.pid).children() for rank in server.children()]
+        found: list[Any] = []
+        for child in psutil.Process(self._process.pid).children():
+            with contextlib.suppress(psutil.NoSuchProcess):  # A child may end between the two looks.
+                found += child.children()
+        return found
 
     def kill(self) -> None:
         descendants = psutil.Process(self._process.pid).children(recursive=True) if self._process.is_alive() else []
