@@ -79,11 +79,12 @@ class Job:
 
     def require_readable(self, sequence: Sequence) -> None:
         """Refuse a row that an embedding has no entry for, of the kinds that planning cannot see."""
+        most, whole = self.most_positions, sequence.length
         for segment in sequence.segments:
-            length = len(segment.tokens) if self.recipe.data.isolate_documents else sequence.length
-            if length > self.most_positions:
+            length = len(segment.tokens) if self.recipe.data.isolate_documents else whole
+            if length > most:
                 remedy = "shorten the row's context" if sequence.with_context else "lower data.seq_length"
-                problem = f"{length} tokens are more than the model's {self.most_positions} positions; {remedy}"
+                problem = f"{length} tokens are more than the model's {most} positions; {remedy}"
             elif segment.tokens.max() >= self.vocab_size:
                 problem = "a text model lacks its image token; remove that, or set data.special_tokens: text"
             else:
