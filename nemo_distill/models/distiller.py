@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from nemo_distill.losses import SparseTargets
 from nemo_distill.models.gpt import seeded
-from nemo_distill.models.packed_batch import PackedBatch, run_trunk
+from nemo_distill.models.packed_batch import PackedBatch, output_weight, run_trunk
 from nemo_distill.models.taps import tapped
 from nemo_distill.recipe.loss import Hidden
 
@@ -110,7 +110,7 @@ class Distiller(DistillationModel, GPTModel):
     def _advance(self, gpt: GPTModel, owner: str, batch: PackedBatch, states: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
         gpt.decoder.set_input_tensor(None if gpt.pre_process else states[owner, ""].contiguous())
         with tapped(gpt, [getattr(pair, owner) for pair in self._pairs if self.training]) as outputs:
-            outputs[""] = run_trunk(gpt, batch)
+            outputs[""] = run_trunk(gpt, batch.tokens, batch.positions, batch.document_lengths, batch.documents)
         gpt.decoder.set_input_tensor(None)
         return {(owner, name): output for name, output in outputs.items()}
 
@@ -122,5 +122,4 @@ class Distiller(DistillationModel, GPTModel):
         hidden = hidden.squeeze(1).index_select(0, batch.target_indices)
         if partial and not self.config.sequence_parallel:
             hidden = copy_to_tensor_model_parallel_region(hidden, group=group)
-        weight = gpt.output_layer()
-        return FinalStates(hidden, gpt.shared_embedding_or_output_weight() if weight is None else weight)
+        return FinalStates(hidden, output_weight(gpt))

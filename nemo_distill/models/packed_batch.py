@@ -5,6 +5,7 @@ Shapes: t tokens of the packed batch on this context rank, n targets among them.
 
 import dataclasses
 import functools
+from typing import cast
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from nemo_distill.data.batches import MicroBatch
 from nemo_distill.data.rows import Array
 from nemo_distill.portable.documents import Documents, moved, own_ranges
+from nemo_distill.portable.kv_cache import Decoding
 from nemo_distill.portable.router import Balancing
 
 
@@ -71,11 +73,20 @@ class PackedBatch:
         )
 
 
-def run_trunk(gpt: GPTModel, batch: PackedBatch) -> Tensor:
-    """This stage's layers. On the last stage the result is the final hidden states, before the output layer."""
-    hidden = gpt.embedding(input_ids=batch.tokens, position_ids=batch.positions) if gpt.pre_process else None
-    tables = gpt.rope.tables(batch.positions[0], batch.document_lengths) if gpt.rope else {}
+def run_trunk(gpt: GPTModel, tokens: Tensor, positions: Tensor, lengths: Tensor, documents: Documents | Decoding) -> Tensor:
+    """This stage's layers. On the last stage the result is the final hidden states, before the output layer.
+
+    The arguments are as the first four fields of a `PackedBatch`.
+    """
+    hidden = gpt.embedding(input_ids=tokens, position_ids=positions) if gpt.pre_process else None
+    tables = gpt.rope.tables(positions[0], lengths) if gpt.rope else {}
     result: Tensor = gpt.decoder(
-        hidden_states=hidden, attention_mask=None, rotary_pos_emb=tables, packed_seq_params=batch.documents
+        hidden_states=hidden, attention_mask=None, rotary_pos_emb=tables, packed_seq_params=documents
     )
     return result
+
+
+def output_weight(gpt: GPTModel) -> Tensor:
+    """This rank's rows of the output layer, on the last stage."""
+    weight: Tensor | None = gpt.output_layer()
+    return cast(Tensor, gpt.shared_embedding_or_output_weight()) if weight is None else weight

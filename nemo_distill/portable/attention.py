@@ -74,17 +74,16 @@ class DocumentAttention(nn.Module):
     ) -> Tensor:
         """[t, a·d] from a query [t, a, d], and keys and values [t, g, d]."""
         attend = self._by_document if self.kernel == BY_DOCUMENT else self._at_once
-        key, value = self._of_all_context_ranks(key, value)
+        if len(packed_seq_params.key_ranges) > 1:  # A prompt is whole on its rank, whatever the layout.
+            key, value = self._of_all_context_ranks(key, value)
         if self.training and self._dropout and not self._sequence_parallel:
             with get_cuda_rng_tracker().fork():
                 return attend(query, key, value, packed_seq_params).flatten(1)
         return attend(query, key, value, packed_seq_params).flatten(1)
 
     def _of_all_context_ranks(self, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        if (ranks := self._context_group.size()) == 1:
-            return key, value
         both = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=self._context_group)
-        chunks = both.chunk(2 * ranks)
+        chunks = both.chunk(2 * self._context_group.size())
         return torch.cat(chunks[0::2] + chunks[:0:-2]).unbind(1)
 
     def _at_once(self, query: Tensor, key: Tensor, value: Tensor, documents: Documents) -> Tensor:

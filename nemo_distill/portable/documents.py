@@ -9,6 +9,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from nemo_distill.data.rows import Array
+from nemo_distill.portable.kv_cache import Prefill
 from nemo_distill.portable.router import Balancing
 
 
@@ -40,6 +41,8 @@ class Documents(PackedSeqParams):
     """The parts of the whole batch that, end to end, are the pieces' keys."""
     balancing: Balancing | None = None
     """In training, if the student's routers have a loss. Layers get no other object of the micro-batch."""
+    prefill: Prefill | None = None
+    """For prompts, whose keys and values are kept."""
 
     @classmethod
     def of(cls, cu_seqlens: list[int], ranges: list[tuple[int, int]], device: torch.device) -> "Documents":

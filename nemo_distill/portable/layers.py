@@ -20,6 +20,7 @@ from nemo_distill.portable.attention import DocumentAttention, kernel_for
 from nemo_distill.portable.documents import Documents
 from nemo_distill.portable.engine import engine_attention, has_transformer_engine
 from nemo_distill.portable.fused import apply_rope
+from nemo_distill.portable.kv_cache import Decoding
 from nemo_distill.portable.norms import Norm, NormLinear
 from nemo_distill.portable.router import Router
 
@@ -59,7 +60,7 @@ class PackedSelfAttention(SelfAttention):
     recompute = False
 
     def forward(
-        self, hidden: Tensor, *, rotary_pos_emb: dict[str, Tensor], packed_seq_params: Documents, **_: Any
+        self, hidden: Tensor, *, rotary_pos_emb: dict[str, Tensor], packed_seq_params: Documents | Decoding, **_: Any
     ) -> Any:
         table = rotary_pos_emb.get(self.config.arch.rope_of(self.layer_number - 1))
         heads = [tensor.squeeze(1) for tensor in self.get_query_key_value_tensors(hidden)]
@@ -68,9 +69,13 @@ class PackedSelfAttention(SelfAttention):
         attended = recomputed(self._attend, *arguments) if recomputes else self._attend(*arguments)
         return self.linear_proj(attended.reshape(len(attended), 1, -1))
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, table: Tensor | None, documents: Documents) -> Any:
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, table: Tensor | None, documents: Documents | Decoding) -> Any:
         if table is not None:
             query, key = apply_rope(query, table), apply_rope(key, table)
+        if isinstance(documents, Decoding):
+            return documents.attend(self.layer_number - 1, query, key, value)
+        if documents.prefill:
+            documents.prefill.keep(self.layer_number - 1, key, value)
         options = {"attn_mask_type": self.attn_mask_type, "packed_seq_params": documents}
         return self.core_attention(query, key, value.contiguous(), None, **options)
 

@@ -11,11 +11,11 @@ from nemo_distill.recipe.schema import Recipe
 FREE = (
     *("name", "output_dir", "parallel", "logging", "slurm", "export"),
     *("train.micro_batch_size", "train.accelerator", "train.recompute", "train.layers", "train.time_limit"),
-    *("train.eval_every", "train.save_every", "train.keep_checkpoints"),
+    *("train.eval_every", "train.save_every", "train.keep_checkpoints", "eval", "sampling.batch_size"),
 )
 # These only steer how files are read, so the tokens that they give are compared.
 _OF_READING = re.compile(r"data\.(template_date|special_tokens|\w+\.\d+\.(ignore|quotes|split))")
-_INPUT = re.compile(r"(teacher|student)\.weights|teacher\.cache\.path|tokenizer|data\.(chat_template|\w+\.\d+\.path)")
+_INPUT = re.compile(r"(teacher|student)\.weights|teacher\.cache\.path|tokenizer|data\.(chat_template|\w+\.\d+\.(path|context))")
 OF_FIRST_READER = (
     "Its data was tokenised by an earlier release, which misread some rows, and gave a chat template the real date: if "
     "yours writes one, set data.template_date to that day."
@@ -60,6 +60,7 @@ def fixed_settings(before: Recipe, after: Recipe) -> dict[str, list[Any]]:
         key: [old, new]
         for key, (old, new) in changed_settings(before, after).items()
         if not (is_among(key, FREE) or _OF_READING.fullmatch(key))
+        and (before.train.on_policy or not is_among(key, ["sampling"]))
         and not (key in ("train.steps", "train.epochs") and old and new and new > old)
     }
 

@@ -14,7 +14,7 @@ from nemo_distill.recipe.values import InputPath, Section, Template, about_key
 
 ROW_FIELDS = frozenset(
     {"text", "messages", "conversations", "tools", "system", "prompt", "completion", "instruction", "input", "output"}
-    | {"input_ids", "labels", "label", "channel", "loss_scale", "context", "context_id"}
+    | {"input_ids", "labels", "label", "channel", "loss_scale", "context", "context_id", "unfinished"}
     | {"logprobs_indices", "logprobs_vals"}
     | {"history", "chosen", "rejected", "segments", "documents", "chat_template_kwargs", "kto_tag"}
     | {"loss_mask", "attention_mask", "position_ids", "seq_lengths"}
@@ -29,11 +29,13 @@ RESERVED_ARGUMENTS = frozenset(
 
 class Source(Section):
     path: InputPath
-    """A file, folder or glob; a Megatron `.bin`/`.idx` pair; `hf://org/dataset`; or `builtin://pydoc`."""
+    """A file, folder or glob; a Megatron `.bin`/`.idx` pair; `hf://org/dataset`; or a `builtin://` name."""
     weight: float | None = Field(default=None, gt=0)
     """The source's share of the training tokens. Default: its size."""
     channel: str | None = None
     """Report metrics under this name, for rows that name no channel of their own."""
+    context: InputPath | None = None
+    """A text file that is the `context` of the rows that have none: a document that the teacher alone reads."""
     fields: dict[str, str] = Field(default_factory=dict)
     """Row fields and the columns that hold them, such as `{prompt: question}`; `""` leaves a field out."""
     ignore: list[str] = Field(default_factory=list)
@@ -53,6 +55,8 @@ class Source(Section):
             if name not in ROW_FIELDS:
                 advice = suggestion(name, ROW_FIELDS)
                 raise about_key("fields", f"{name!r} is not a row field (write field: column); {advice}")
+        if self.context and "context" in self.fields:
+            raise about_key("context", "cannot stand beside fields.context; remove one of the two")
         if self.subset and not self.path.startswith(HUB):
             raise about_key("subset", f"applies to {HUB} datasets alone")
         return self

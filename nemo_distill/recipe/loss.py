@@ -14,7 +14,7 @@ class Logits(Section):
     weight: float = Field(default=1.0, ge=0)
     """Weight of the teacher's term. At 0 the teacher is used in validation alone."""
     divergence: Literal["forward_kl", "reverse_kl", "jsd", "skew_kl", "skew_reverse_kl"] = "forward_kl"
-    """How the student's distribution is compared with the teacher's."""
+    """How the student's distribution is compared with the teacher's. On-policy, the default is `reverse_kl`."""
     temperature: float = Field(default=1.0, gt=0)
     """Both models' logits are divided by it."""
     scale_by_temperature: bool = True

@@ -1,5 +1,6 @@
 """The recipe. The fields' docstrings are the one source of the reference page and the JSON Schema."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -7,7 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictBool, field_validator, model_validator
 
+from nemo_distill.arithmetic import round_up
 from nemo_distill.recipe.data import Data
+from nemo_distill.recipe.generation import Eval, Sampling
 from nemo_distill.recipe.loss import Loss
 from nemo_distill.recipe.models import Student, Teacher
 from nemo_distill.recipe.nemo_run import make_serialisable
@@ -50,6 +53,8 @@ class Train(Section):
     """Sequences in a step. Beyond `micro_batch_size` × data-parallel ranks, that takes gradient accumulation."""
     micro_batch_size: int = Field(default=1, ge=1)
     """Sequences that a rank works on at once. It changes speed and memory, not the result."""
+    on_policy: float = Field(default=0.0, ge=0, le=1)
+    """The share of a step's rows whose answer the student writes itself. Above 0, a sequence is one row."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """`auto` is bf16 where the hardware is fast at it. Optimizer state and softmaxes are always fp32."""
     accelerator: Literal["auto", "cpu", "gpu"] = "auto"
@@ -181,6 +186,8 @@ class Recipe(Section):
     loss: Loss = Field(default_factory=Loss)
     optim: Optim = Field(default_factory=Optim)
     train: Train
+    sampling: Sampling = Field(default_factory=Sampling)
+    eval: Eval = Field(default_factory=Eval)
     parallel: Parallel = Field(default_factory=Parallel)
     logging: Logging = Field(default_factory=Logging)
     slurm: Slurm = Field(default_factory=Slurm)
@@ -192,9 +199,45 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _sections_agree(self) -> "Recipe":
         self.output_dir = self.output_dir or os.path.abspath(os.path.join("runs", self.name))
-        if problem := next(self._problems(), None):
+        if self.train.on_policy and "divergence" not in self.loss.logits.model_fields_set:
+            logits = self.loss.logits.model_copy(update={"divergence": "reverse_kl"})
+            self.loss = self.loss.model_copy(update={"logits": logits})
+        if problem := next(itertools.chain(self._on_policy_problems(), self._problems()), None):
             raise ValueError(problem)
         return self
+
+    @property
+    def copies(self) -> int:
+        """The places that each row takes in a global batch."""
+        return self.sampling.samples if self.train.on_policy else 1
+
+    @property
+    def shown_samples(self) -> int:
+        """`eval.samples`, or its default."""
+        by_default = 4 if self.train.on_policy or self.eval.score else 0
+        return by_default if self.eval.samples is None else self.eval.samples
+
+    def _on_policy_problems(self) -> Iterator[str]:
+        if not self.train.on_policy:
+            return
+        if self.task != "language_model":
+            yield f"train.on_policy does not apply to task {self.task}; remove it"
+        if not self.teacher:
+            yield (
+                "train.on_policy needs a teacher that can score new text, which rows' log-probabilities "
+                "(logprobs_indices) cannot; give teacher.weights"
+            )
+        elif self.teacher.cache:
+            yield "train.on_policy needs a teacher that can score new text, which teacher.cache cannot; remove one"
+        if not (self.loss.logits.weight or self.loss.hidden):
+            yield "train.on_policy would learn nothing, as loss.lm leaves out the student's answers; set loss.logits"
+        if self.loss.balance == "nemo" and self.loss.lm.weight:
+            yield "loss.balance=nemo rescales to loss.lm, which leaves out the answers of train.on_policy; use fixed"
+        if self.train.global_batch_size % self.copies:
+            yield (
+                f"train.global_batch_size={self.train.global_batch_size} counts answers, and is not a multiple of "
+                f"sampling.samples={self.copies}; use {round_up(self.train.global_batch_size, self.copies)}"
+            )
 
     def _problems(self) -> Iterator[str]:
         """The ways in which sections contradict one another."""
@@ -213,6 +256,8 @@ class Recipe(Section):
             unusable = {
                 "teacher.cache": cache,
                 "loss.logits.top_k": logits.top_k,
+                "eval.score": self.eval.score,
+                "eval.samples": self.eval.samples,
                 "loss.lm.dft": self.loss.lm.dft,
                 "loss.logits.divergence": logits.divergence != "forward_kl" and self.task != "single_label",
                 "loss.logits.temperature": logits.temperature != 1 and self.task == "regression",
