@@ -51,7 +51,7 @@ def _averaging_weights(sequences: list[Sequence], average: str) -> dict[Hashable
     contexts: dict[Hashable, int] = {}
     seen: collections.Counter[Hashable] = collections.Counter()
     for sequence in sequences:
-        seen[place := (sequence.source.folder, sequence.index)] += 1
+        seen[place := sequence.identity] += 1
         for segment in (segment for segment in sequence.segments if segment.target_count):
             targets[segment.row] += segment.target_count
             copies[segment.row] = max(copies[segment.row], seen[place])

@@ -29,6 +29,8 @@ _STATISTICS = ("rows", "tokens", "target_tokens", "truncated_rows", "skipped_row
 class Split:
     sources: list[PackedRows]
     statistics: dict[str, int]
+    origins: list[Source]
+    """Where each of the `sources` was read."""
 
     def __len__(self) -> int:
         return sum(map(len, self.sources))
@@ -77,6 +79,11 @@ class Corpus:
         sources = self.train.sources + self.validation.sources
         return sorted({name for source in sources for name in (*source.rows.channels, source.channel) if name})
 
+    @property
+    def longest_prompt(self) -> int:
+        """0 unless the rows keep their prompts."""
+        return max(source.rows.counts["longest_prompt"] for source in self.train.sources + self.validation.sources)
+
     def sequences_in(self, epochs: float) -> int:
         return max(1, math.ceil(Fraction(str(epochs)) * len(self.train)))
 
@@ -106,7 +113,8 @@ def _opened(sources: list[Source], split: str, maker: RowMaker, report: store.Re
     return opened
 
 
-def _split(name: str, sources: list[PackedRows], own_files: bool, data: Data) -> Split:
+def _split(name: str, packings: list[tuple[Source, PackedRows]], own_files: bool, data: Data) -> Split:
+    sources = [made for _, made in packings]
     statistics = {key: sum(source.counts[key] for source in sources) for key in _STATISTICS}
     for source in sources:
         without_targets = source.rows.counts["without_targets"]
@@ -121,7 +129,7 @@ def _split(name: str, sources: list[PackedRows], own_files: bool, data: Data) ->
                 f"answer or text, and {len(source.rows)} have no target within data.seq_length={data.seq_length}; "
                 "check the file and its `fields`, or raise data.seq_length" + "".join(causes)
             )
-    return Split(sources, statistics)
+    return Split(sources, statistics, [source for source, _ in packings])
 
 
 def sequence_shares(sizes: list[tuple[Source, int, int]]) -> list[Fraction]:
@@ -141,8 +149,9 @@ def sequence_shares(sizes: list[tuple[Source, int, int]]) -> list[Fraction]:
     return [weights[group] * sequences / tokens[group] for group, (_, _, sequences) in zip(groups, sizes, strict=True)]
 
 
-def training_rules(data: Data) -> Rules:
-    return Rules(data.seq_length, data.pack, data.overlong, data.pack, cross_documents=data.pack and not data.mask_eod)
+def training_rules(data: Data, maker: RowMaker) -> Rules:
+    pack = data.pack and not maker.keeps_prompts
+    return Rules(data.seq_length, pack, data.overlong, pack, cross_documents=pack and not data.mask_eod)
 
 
 def _validation(data: Data, opened: _Opened, rules: Rules) -> tuple[Split, list[Array]]:
@@ -160,7 +169,7 @@ def _validation(data: Data, opened: _Opened, rules: Rules) -> tuple[Split, list[
         taken.append(chosen)
         if len(chosen) or not held_out:
             folder = packed(rows, rules, only=chosen, most_tokens=budget if len(chosen) == 1 else None)
-            packings.append(PackedRows(source.path, rows, folder, source.channel))
+            packings.append((source, PackedRows(source.path, rows, folder, source.channel)))
     return _split("validation", packings, not held_out, data), taken
 
 
@@ -181,7 +190,7 @@ def _end_tokens(opened: _Opened, maker: RowMaker) -> list[int]:
 
 
 def prepare_corpus(data: Data, maker: RowMaker, report: store.Report, validation_only: bool = False) -> Corpus:
-    rules = training_rules(data)
+    rules = training_rules(data, maker)
     train_sources = [] if validation_only and data.validation else data.train
     for split, sources in (("train", train_sources), ("validation", data.validation or [])):
         for source in sources:
@@ -192,15 +201,15 @@ def prepare_corpus(data: Data, maker: RowMaker, report: store.Report, validation
     validation, taken = _validation(data, own or opened, dataclasses.replace(rules, flow=False, cross_documents=False))
     packings = []
     for index, (source, rows) in enumerate(opened):
-        folder = packed(rows, rules, without=None if data.validation else taken[index])
-        packings.append(PackedRows(source.path, rows, folder, source.channel))
+        folder = packed(rows, rules, without=taken[index] if data.validation is None else None)
+        packings.append((source, PackedRows(source.path, rows, folder, source.channel)))
     train = _split("train", packings, True, data)
     if not len(validation):
         raise BadInput(
             "data.train has too few rows to hold one out for validation; set data.validation, or split the text into "
             "more documents"
         )
-    sizes = [(source, made.counts["tokens"], len(made)) for (source, _), made in zip(opened, packings, strict=True)]
+    sizes = [(source, made.counts["tokens"], len(made)) for source, made in packings]
     said = [sentence for source, rows in opened + own for sentence in warnings.about_rows(source, rows, rules)]
     said += warnings.about_files(train_sources, data)
     end_tokens = _end_tokens(opened or own, maker)

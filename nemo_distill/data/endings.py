@@ -2,6 +2,8 @@
 
 import functools
 
+import numpy as np
+
 from nemo_distill.data.chat import usable_template
 from nemo_distill.data.rows import NO_TARGET, Array
 from nemo_distill.data.tokenizer import Tokenizer
@@ -37,6 +39,15 @@ class Endings:
         found = (self._ending(labels[max(last - _MOST_SPACE, 0) : last + 1].tolist()) for last in lasts)
         ends = [token for token in found if token is not None]
         return ends + [token for token in self._of_turns if token not in ends and token in labels]
+
+    def without_last(self, labels: Array) -> Array:
+        """The labels of a row whose last answer was cut short: the end token that it was given is no target."""
+        for place in np.flatnonzero(labels != NO_TARGET)[: -_MOST_SPACE - 2 : -1]:
+            if labels[place] in self._ends:
+                return np.where(np.arange(len(labels)) < place, labels, NO_TARGET)
+            if not self._is_space(int(labels[place])):
+                break
+        return labels
 
     def is_taught(self, token: int, share: float) -> bool:
         """Whether a token that ends this `share` of rows is an end: ids may be cut after any special token."""

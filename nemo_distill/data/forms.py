@@ -28,7 +28,7 @@ _SETTINGS = ("chat_template_kwargs", "template_date", "reasoning", "special_toke
 
 
 @dataclass
-class _View:
+class View:
     """What the student or the teacher reads of a record, before it is tokenised."""
 
     wording: Plain | Segments | Rendered
@@ -43,10 +43,13 @@ class _View:
         return [wording.prompt, wording.text] if isinstance(wording, Plain) else [wording.text]
 
 
-_Batch = list[tuple[int, Reading, list[_View]]]
+_Batch = list[tuple[int, Reading, list[View]]]
 
 
 class RowMaker:
+    keeps_prompts = False
+    """Rows bring their prompts, for answers that are written later. Each is then a sequence of its own."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -104,7 +107,7 @@ class RowMaker:
                 batch, size = [], 0
         yield from self._tokenised(batch, origin)
 
-    def _views(self, reading: Reading) -> list[_View]:
+    def _views(self, reading: Reading) -> list[View]:
         """The student's view of a record, then the teacher's if it has a context. Empty for rows of ids."""
         if (form := form_of(reading)) == "input_ids":
             return []
@@ -112,19 +115,21 @@ class RowMaker:
         contexts = ["", context] if (context := reading.text("context")) else [""]
         if form != "text" and not self.num_labels and (field := unwanted_by(reading)):
             reading.notes.add((Notice.UNWANTED, reading.column(field)))
-            return [_View(Segments([]))]
+            return [View(Segments([]))]
         if isinstance(said, Conversation):
             return [self._chat_view(said, context, reading) for context in contexts]
-        prefaces = [f"{context}\n\n" if context else "" for context in contexts]
+        return [self._text_view(said, context, reading) for context in contexts]
+
+    def _text_view(self, said: Plain | Segments, context: str, reading: Reading) -> View:
+        preface = f"{context}\n\n" if context else ""
         if isinstance(said, Segments):
-            return [_View(Segments([(preface, False), *said.parts])) for preface in prefaces]
-        texts = [context, said.prompt, said.text]
+            return View(Segments([(preface, False), *said.parts]))
+        texts = [reading.text("context"), said.prompt, said.text]
         if self.settings["special_tokens"] != "text":  # A row may bring the tokens that it would be given.
             first, (start, end) = 2 if said.is_document else 1, self._edges
             texts[first] = texts[first].removeprefix(start)
             texts[2] = texts[2].removesuffix(end)
-        is_literal = self._stays_text(texts, reading)
-        return [_View(Plain(preface + said.prompt, said.text, said.is_document), is_literal) for preface in prefaces]
+        return View(Plain(preface + said.prompt, said.text, said.is_document), self._stays_text(texts, reading))
 
     def _stays_text(self, texts: Iterable[str], reading: Reading) -> bool:
         mode = self.settings["special_tokens"]
@@ -133,9 +138,9 @@ class RowMaker:
             reading.notes |= {(Notice.SPECIAL, quoted(token)) for token in found}
         return mode == "text" and bool(found)
 
-    def _chat_view(self, said: Conversation, context: str, reading: Reading) -> _View:
+    def _chat_view(self, said: Conversation, context: str, reading: Reading, as_prompt: bool = False) -> View:
         if not said.turns:
-            return _View(Segments([]))
+            return View(Segments([]))
         turns, arguments = with_context(said.turns, context) if context else said.turns, said.arguments
         reading.contents |= {turn.content.strip() for turn in turns}
         if self.num_labels:
@@ -146,9 +151,13 @@ class RowMaker:
             turns = [replace(turn, message=hide(turn.message), reasoning=hide(turn.reasoning)) for turn in turns]
             arguments = hide(arguments)
         conversation = Conversation(turns, self._template.arguments | arguments)
-        result = rendered(conversation, self._template, self.settings["reasoning"] == "keep", reading)
+        if as_prompt:
+            messages = list(map(self._template.message, turns))
+            result = Rendered(self._template.render(messages, conversation.arguments, prompt=True), [], [])
+        else:
+            result = rendered(conversation, self._template, self.settings["reasoning"] == "keep", reading)
         result.text = encodable(self._special.swapped(result.text) if is_literal else result.text)
-        return _View(result, is_literal)
+        return View(result, is_literal)
 
     def _tokenised(self, batch: _Batch, origin: str) -> Iterator[tuple[int, Row]]:
         views = [view for _, _, views in batch for view in views if not view.is_literal]
@@ -165,7 +174,7 @@ class RowMaker:
             except ValueError as error:
                 raise BadInput(f"{origin}:{line}: {error}") from None
 
-    def _encoded(self, view: _View, encodings: Iterator[Any], reading: Reading) -> Labelled:
+    def _encoded(self, view: View, encodings: Iterator[Any], reading: Reading) -> Labelled:
         def encode(text: str) -> tuple[list[int], Any]:
             return self._special.encode(text) if view.is_literal else ((made := next(encodings)).ids, made)
 
@@ -215,14 +224,17 @@ class RowMaker:
             extra = self.tokenizer.backend.encode(text, add_special_tokens=False).ids
         return Labelled(np.insert(given.tokens, at, extra), np.insert(given.labels, at, [NO_TARGET] * len(extra)))
 
-    def _rows(self, reading: Reading, views: list[_View], encodings: Iterator[Any]) -> list[Row]:
+    def _rows(self, reading: Reading, views: list[View], encodings: Iterator[Any]) -> list[Row]:
         if views:
             own, *teachers = (self._encoded(view, encodings, reading) for view in views)
-            made = [self._row(reading, own, teachers, Kind.TEXT)]
+            given, kind = [own], Kind.TEXT
         else:
             given, context = given_ids(reading, self.tokenizer.size, bool(self.num_labels)), reading.text("context")
-            teachers = [self._with_context(given[0], context, reading)] if context else []
-            made = [self._row(reading, own, teachers, Kind.TOKENS) for own in given]
+            teachers, kind = [self._with_context(given[0], context, reading)] if context else [], Kind.TOKENS
+        if not self.num_labels and _is_unfinished(reading):
+            for one in (given[-1], *teachers):
+                one.labels = self.endings.without_last(one.labels)
+        made = [self._row(reading, own, teachers, kind) for own in given]
         reading.note_unused([text for view in views[:1] for text in view.texts])
         for row in made:
             row.notes = reading.notes
@@ -243,6 +255,8 @@ class RowMaker:
         elif not np.array_equal(labels[1:], tokens[1:]):
             row.columns["labels"] = labels
         if not row.target_count:
+            if self.keeps_prompts and not isinstance(from_json(reading.peek("loss_scale")), list | None):
+                row.columns["loss_scale"] = rows.loss_scale(from_json(reading.peek("loss_scale")), 1)
             reading.used |= {"loss_scale", "logprobs_indices", "logprobs_vals"}
             return row
         row.ends = list({int(tokens[-1])} & self.endings.added) if self.num_labels else self.endings.of(labels)
@@ -255,6 +269,15 @@ class RowMaker:
         elif not (self.num_labels or own.has_prompt):
             row.kind = without_prompt
         return row
+
+
+def _is_unfinished(reading: Reading) -> bool:
+    """Whether the row says that its last answer was cut short, so that a model must not learn to stop there."""
+    given = reading.peek("unfinished")
+    flag = from_json(given.lower()) if isinstance(given, str) else given
+    if flag in (0, 1):
+        reading.take("unfinished")
+    return bool(flag == 1)
 
 
 def _scale(reading: Reading, own: Labelled) -> Array | None:

@@ -50,6 +50,9 @@ COLUMNS = {
     "logprobs_indices": "<i4",  # [targets, k] flattened; -1 fills a short list
     "logprobs_vals": "<f4",
     "label": "<f4",  # a classifier's [num_labels] target; NaN if the row has none
+    "prompt": "<i4",  # what a model is given to write the row's last answer; kept where answers are to be written
+    "teacher_prompt": "<i4",  # the prompt with the row's context
+    "unanswered": "u1",  # a single 1: the row is a prompt alone, and an end token stands in for its answer
 }
 
 

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -128,6 +128,15 @@ class Sequence:
         return self.source.segments(self.index, self.with_context)
 
     @property
+    def identity(self) -> Hashable:
+        """Equal for sequences that a batch holds twice."""
+        return self.source.folder, self.index
+
+    def column(self, name: str) -> Array:
+        """Of its first row."""
+        return self.source.rows.column(name, int(self.source.pieces(self.index)["row"][0]))
+
+    @property
     def target_count(self) -> int:
         return sum(segment.target_count for segment in self.segments)
 
@@ -136,3 +145,23 @@ class Sequence:
         if self.with_context:
             return sum(len(segment.tokens) for segment in self.segments)
         return int(self.source.pieces(self.index)["length"].sum())
+
+
+class Answered(Sequence):
+    """A row's prompt, with an answer that the student wrote in the place of the row's own."""
+
+    def __init__(self, row: Sequence, answer: list[int], place: int) -> None:
+        """`place` tells it from the batch's other answers to this row."""
+        super().__init__(row.source, row.index, row.number)
+        self._place, prompt, scale, (own,) = place, row.column("prompt"), row.column("loss_scale"), row.segments
+        labels = np.array([*[NO_TARGET] * (len(prompt) - 1), *answer], np.int64)
+        tokens, weight = np.array([*prompt, *answer[:-1]], np.int64), float(scale[0]) if len(scale) == 1 else 1.0
+        self.segments = [Segment(tokens, labels, weight, own.channel, (f"answer {place}", own.row[1]), own.context)]
+
+    @property
+    def identity(self) -> Hashable:
+        return self._place
+
+    @property
+    def length(self) -> int:
+        return len(self.segments[0].tokens)

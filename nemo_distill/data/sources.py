@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from nemo_distill.data import folders, tables, text_files
+from nemo_distill.data import builtin, folders, tables, text_files
+from nemo_distill.data.records import column_name, is_empty
 from nemo_distill.data.text_files import Records
 from nemo_distill.errors import BadInput, listing
 from nemo_distill.hub import HUB, split_revision
@@ -85,22 +86,44 @@ def _file_part(path: Path, source: Source) -> Part:
     return Part(str(path), read, lambda: digest(extension, digest_files([path])), stamp_of([path]), size, share)
 
 
-def _python_manual() -> Records:
-    """The language reference that comes with Python, a topic a row. Some topics repeat others."""
-    from pydoc_data.topics import topics
-
-    return enumerate(({"text": text} for text in dict.fromkeys(topics.values())), start=1)
-
-
 def parts_of(source: Source, default_split: str, sample: bool = False) -> list[Part]:
     """For a `sample`, a dataset on the hub is streamed instead of fetched."""
-    split = source.split or default_split
+    parts = _parts_of(source, source.split or default_split, sample)
+    if not source.context:
+        return parts
+    document = _document(source.context)
+    return [_with_context(part, document) for part in parts]
+
+
+def _document(path: str) -> str:
+    if path.startswith(BUILTIN):
+        return builtin.document(path)
+    if not (Path(path).is_file() and os.access(path, os.R_OK)):
+        raise BadInput(f"context: {path} is not a file that can be read; name a text file")
+    if not (found := list(text_files.read_plain(Path(path), "file"))):
+        raise BadInput(f"context: {path} is empty; name a file that holds the document")
+    return str(found[0][1]["text"])
+
+
+def _with_context(part: Part, document: str) -> Part:
+    def read() -> Records:
+        for line, record in part.read():
+            record = {"text": record} if isinstance(record, str) else record
+            if isinstance(record, dict):
+                name = next((name for name in record if column_name(name) == "context"), "context")
+                record[name] = document if is_empty(record.get(name)) else record[name]
+            yield line, record
+
+    named = {"fingerprint": lambda: digest(part.fingerprint(), document), "stamp": digest(part.stamp, document)}
+    return dataclasses.replace(part, read=read, **named)  # type: ignore[arg-type]
+
+
+def _parts_of(source: Source, split: str, sample: bool) -> list[Part]:
     if source.path.startswith(BUILTIN):
-        if source.path != f"{BUILTIN}pydoc":
-            raise BadInput(f"{source.path} is not a built-in source; use {BUILTIN}pydoc")
-        content = digest(manual := list(_python_manual()))
-        size = sum(len(record["text"]) for _, record in manual)
-        return [Part(source.path, _python_manual, lambda: content, content, size, lambda line, _: line / len(manual))]
+        read_builtin = functools.partial(builtin.records, source.path, split)
+        content = digest(rows := list(read_builtin()))
+        size = sum(len(text) for _, record in rows for text in record.values())
+        return [Part(source.path, read_builtin, lambda: content, content, size, lambda line, _: line / len(rows))]
     if source.path.startswith(HUB):
         read = functools.partial(tables.read_hub_dataset, *split_revision(source.path), source.subset, split, sample)
         name = digest(source.path, source.subset, split)

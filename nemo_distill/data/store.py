@@ -45,7 +45,8 @@ class Rows(Protocol):
     key: str
     channels: list[str]
     counts: collections.Counter[str]
-    """Rows that have each column; also `tokens_in_all`, `without_targets` (not stored) and `unlabelled`."""
+    """Rows that have each column; also `tokens_in_all`, `without_targets` (not stored), `unlabelled`, and
+    the tokens of the `longest_prompt`."""
     findings: dict[Notice, Finding]
     may_be_overlong: bool
     """Whether a row can be of a kind that is never split."""
@@ -128,6 +129,9 @@ class _Writer:
             ends.write(self._ends[name].to_bytes(8, "little"))
         length = len(row.columns["tokens"])
         self.counts["tokens_in_all"] += length
+        if "prompt" in row.columns:
+            longest = len(row.columns.get("teacher_prompt", row.columns["prompt"]))
+            self.counts["longest_prompt"] = max(self.counts["longest_prompt"], longest)
         self.counts["unlabelled"] += "label" in row.columns and bool(np.isnan(row.columns["label"][0]))
         channel = self.channels.setdefault(row.channel, len(self.channels)) if row.channel else -1
         context = xxhash.xxh3_64_intdigest(row.context_id.encode(errors="replace")) | 1 if row.context_id else 0

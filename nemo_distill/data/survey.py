@@ -99,7 +99,7 @@ def survey(data: Data, maker: RowMaker) -> Survey:
     train, validation = _find(data.train, "train", maker), _find(data.validation or [], "validation", maker)
     if sum(found.work for found in train + validation) <= SMALL_BYTES:
         return survey_of(prepare_corpus(data, maker, _silent))
-    rules, said = training_rules(data), list[str]()
+    rules, said = training_rules(data, maker), list[str]()
     trained = [_measure(found, maker, rules, said) for found in train]
     validated = [_measure(found, maker, rules, said) for found in validation]
     whole, own = _total([size for size, _ in trained]), _total([size for size, _ in validated])

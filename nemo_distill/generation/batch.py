@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 import torch.distributed as dist
+import xxhash
 from torch import Tensor
 
 from nemo_distill.data.rows import Array
@@ -28,6 +29,11 @@ class Request:
     """The most new tokens."""
     key: int = 0
     """With the position, it decides each draw. Below 2**63."""
+
+
+def draw_key(*parts: int) -> int:
+    """A request's key, from the numbers on which its draws are to depend."""
+    return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
 
 
 FILLER = Request((0,), 0)

@@ -76,6 +76,12 @@ def token_ids(arch: Architecture, original: Any, exported: Any, end_tokens: Sequ
     return ids | {"eos_token_id": stops if len(stops) > 1 else next(iter(stops), None)}
 
 
+def stop_tokens(arch: Architecture, tokenizer: Any, end_tokens: Sequence[int]) -> list[int]:
+    """The ids at which an export of this language model stops."""
+    exported = exported_tokenizer(tokenizer, arch, end_tokens)
+    return _as_list(token_ids(arch, tokenizer, exported, end_tokens)["eos_token_id"])
+
+
 def _is_valid(settings: dict[str, Any]) -> bool:
     config = transformers().GenerationConfig()
     vars(config).update(settings)  # The constructor would log what it finds.

@@ -58,12 +58,13 @@ class Objective(abc.ABC):
 
         metrics.count_targets(channels)
         per_token = torch.zeros_like(weights)
-        terms = [("logits_loss", head.logits, on_logits)] if loss.logits.weight else []
-        terms += [("lm_loss", head.lm, loss.lm.weight)] if loss.lm.weight else []
-        for name, term, factor in terms:
+        is_data = batch.per_target.get("is_data", 1.0)  # The student's own answers are no labels.
+        terms = [("logits_loss", head.logits, on_logits, 1.0)] if loss.logits.weight else []
+        terms += [("lm_loss", head.lm, loss.lm.weight, is_data)] if loss.lm.weight else []
+        for name, term, factor, counts in terms:
             if term is not None:
-                metrics.add(name, term * weights, channels)
-                per_token = per_token + factor * term.detach() * weights
+                metrics.add(name, weighted := term.detach() * weights * counts, channels, counts)
+                per_token = per_token + factor * weighted
         metrics.add("loss", per_token, channels)
         if not loss.hidden:
             return head.total

@@ -15,7 +15,8 @@ from nemo_distill.objectives.metrics import MetricSums
 class LanguageModel(Objective):
     def head(self, batch: PackedBatch, student: FinalStates, targets: Targets, weight: Tensor | float) -> HeadOutput:
         settings = self._loss.logits.model_dump(exclude={"weight"}, exclude_none=True)
-        settings |= {"logits_weight": weight, "lm_weight": self._loss.lm.weight, "dft": self._loss.lm.dft}
+        on_lm = self._loss.lm.weight and self._loss.lm.weight * batch.per_target.get("is_data", 1.0)
+        settings |= {"logits_weight": weight, "lm_weight": on_lm, "dft": self._loss.lm.dft}
         return self._fused_head(batch, student, targets, token_weights=batch.per_target["weights"], **settings)
 
     def evaluate(self, batch: PackedBatch, outputs: Outputs, targets: Targets, metrics: MetricSums) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from nemo_distill.arithmetic import round_up
 from nemo_distill.data.corpus import Corpus
+from nemo_distill.data.questions import Question
 from nemo_distill.data.sequences import Sequence
 from nemo_distill.data.tokenizer import load_pretrained
 from nemo_distill.errors import BadInput
@@ -43,6 +44,17 @@ class Export:
 
 
 @dataclasses.dataclass(frozen=True)
+class Asking:
+    """What ranks need to write answers, and to read them."""
+
+    ends: list[int] = dataclasses.field(default_factory=list)
+    """The tokens that end an answer."""
+    questions: list[Question] = dataclasses.field(default_factory=list)
+    """Those that are scored, and of which a few are shown."""
+    tokenizer: Path = Path()
+
+
+@dataclasses.dataclass(frozen=True)
 class Job:
     recipe: Recipe
     layout: Layout
@@ -59,6 +71,7 @@ class Job:
     """Sequences by which earlier steps were short of a global batch, as the last of a run that was then extended is."""
     validates_first: bool = False
     """The checkpoint to resume from was saved before a validation that is due at its step."""
+    asking: Asking = dataclasses.field(default_factory=Asking)
     head_options: dict[str, Any] = dataclasses.field(default_factory=dict)
     """For `distillation_loss`. With them `verify` makes a toy's head take the path of a large one."""
 
@@ -76,6 +89,11 @@ class Job:
         """The longest document that both models can read."""
         archs = [model.arch for model in (self.student, self.teacher.checkpoint) if model]
         return min(arch.learned_positions or math.inf for arch in archs)
+
+    def answer_limit(self, prompt: int, context: int = 0) -> int:
+        """The most new tokens after a prompt of this length, beside which a teacher may read a `context`."""
+        room = min(self.recipe.data.seq_length, self.most_positions + 1 - context) - prompt
+        return int(max(min(self.recipe.sampling.max_new_tokens, room), 0))
 
     def require_readable(self, sequence: Sequence) -> None:
         """Refuse a row that an embedding has no entry for, of the kinds that planning cannot see."""

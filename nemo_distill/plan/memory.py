@@ -1,13 +1,16 @@
 """How much memory the fullest rank needs, by part. docs/check.md says how close this comes."""
 
 import dataclasses
+from collections.abc import Sequence
 
+from nemo_distill.arithmetic import ceil_div
 from nemo_distill.head_sizes import CHUNK_BYTES, WORTH_COMPILING
 from nemo_distill.recipe import Recipe
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.specs.layout import Layout
 
 _CPU_RUNTIME = 400 << 20  # measured: torch's compiler, and what the allocator keeps of freed tensors
+_DRAW_BYTES = 32  # for each logit while a token is drawn
 
 
 def adapter_parameters(arch: Architecture, rank: int) -> int:
@@ -16,6 +19,23 @@ def adapter_parameters(arch: Architecture, rank: int) -> int:
     attention = 2 * arch.hidden_size + 2 * attended + 2 * arch.groups * arch.head_size
     mlp = 2 * arch.hidden_size + (2 + arch.gated_linear_unit) * arch.ffn_hidden_size
     return rank * (attention + mlp * (not arch.num_moe_experts))
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoded:
+    """The answers that a model is asked for at once, on all ranks."""
+
+    answers: int
+    tokens: int
+    """The longest prompt and the longest answer, together."""
+
+    def slots(self, recipe: Recipe, layout: Layout) -> int:
+        return min(recipe.sampling.batch_size, ceil_div(self.answers, layout.data * layout.context))
+
+
+def prefill_tokens(recipe: Recipe, layout: Layout) -> int:
+    """The most tokens in a prefill pass of several prompts: about as many as in a micro-batch."""
+    return max(recipe.train.micro_batch_size * recipe.data.seq_length // layout.context, 2048)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +64,14 @@ class _Stage:
         layer = arch.layer_parameters - experts + experts / layout.expert
         has_head = self.is_last and not arch.num_labels and not (arch.tied and layout.pipeline == 1)
         return (self.layers * layer + ((self.number == 0) + has_head) * arch.embedding_parameters) / layout.tensor
+
+    def while_decoding(self, recipe: Recipe, decoded: Decoded) -> dict[str, float]:
+        arch, layout, slots = self.arch, self.layout, decoded.slots(recipe, self.layout)
+        keys = slots * decoded.tokens * self.layers * arch.groups * arch.head_size / layout.tensor
+        passing = min(max(prefill_tokens(recipe, layout), decoded.tokens), slots * decoded.tokens)
+        logits = slots * (arch.vocab_size or 0) / layout.tensor * self.is_last
+        activations = passing * self.size * self.layer_activations()
+        return {"KV cache": 2 * keys * self.size, "activations": activations, "head": logits * _DRAW_BYTES}
 
     def layer_activations(self, recompute: str = "none") -> float:
         """Numbers that one layer keeps for each token."""
@@ -87,14 +115,29 @@ def _on_stage(recipe: Recipe, student: _Stage, teacher: _Stage | None, trains: b
     }
 
 
+def _stages(layout: Layout, precision: str, models: list[Architecture]) -> list[list[_Stage]]:
+    size = 2 if precision == "bf16" else 4
+    return [[_Stage(arch, layout, number, size) for arch in models] for number in range(layout.pipeline)]
+
+
+def kv_cache_size(recipe: Recipe, layout: Layout, models: list[Architecture], decoded: Sequence[Decoded]) -> int:
+    """The largest that any rank holds."""
+    pairs = (pair for stages in _stages(layout, recipe.train.precision, models) for pair in zip(stages, decoded, strict=False))
+    return round(max((stage.while_decoding(recipe, asked)["KV cache"] for stage, asked in pairs), default=0))
+
+
 def memory_by_part(
-    recipe: Recipe, layout: Layout, precision: str, models: list[Architecture], trains: bool
+    recipe: Recipe, layout: Layout, precision: str, models: list[Architecture], trains: bool, decoded: Sequence[Decoded] = ()
 ) -> dict[str, int]:
-    """Bytes, for the student and perhaps a live teacher; or, if it does not train, for one model that only runs."""
+    """Bytes, for the student and perhaps a live teacher; or, if it does not train, for one model that only runs.
+
+    A KV cache is freed before the next step begins. So the parts are those of a step or of decoding, whichever is more.
+    """
     by_stage = []
-    for number in range(layout.pipeline):
-        first, *others = (_Stage(arch, layout, number, 2 if precision == "bf16" else 4) for arch in models)
-        by_stage.append(_on_stage(recipe, first, others[0] if others else None, trains))
+    for stages in _stages(layout, precision, models):
+        in_step = _on_stage(recipe, stages[0], stages[1] if len(stages) > 1 else None, trains)
+        by_stage += [in_step] if trains or not decoded else []
+        by_stage += [in_step | stage.while_decoding(recipe, one) for stage, one in zip(stages, decoded, strict=False)]
     fullest = max(by_stage, key=lambda parts: sum(parts.values()))
     if layout.accelerator == "cpu" and models[0].embedding_parameters >= WORTH_COMPILING:
         fullest["compiler, slack"] = _CPU_RUNTIME

@@ -14,19 +14,25 @@ from nemo_distill.hf.config import export_warnings, hf_config
 from nemo_distill.launch.launcher import Launcher
 from nemo_distill.plan.constraints import LayoutConstraints
 from nemo_distill.plan.job import Job
-from nemo_distill.plan.memory import memory_by_part
+from nemo_distill.plan.memory import Decoded, memory_by_part
 from nemo_distill.plan.models import ModelCheckpoint, ResolvedModels, resolve_models
 from nemo_distill.plan.placement import place, precision_for
 from nemo_distill.plan.schedule import learning_rate
 from nemo_distill.plan.teacher import TeacherSpec, choose_teacher, resident_teacher, teacher_cache
 from nemo_distill.plan.template_date import with_template_date
 from nemo_distill.recipe import Recipe
+from nemo_distill.recipe.data import Data
+from nemo_distill.data.prompts import PromptMaker
+from nemo_distill.data.questions import Question
+from nemo_distill.data.scores import Scorer
+from nemo_distill.plan.questions import choose_questions
+from nemo_distill.plan.generation import for_generate, require_prompts
 from nemo_distill.runs.continuation import has_progress
 from nemo_distill.runs.folder import RunFolder
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.specs.layout import Layout
 
-Surveyor = Callable[[RowMaker], Survey]
+Surveyor = Callable[[Data, RowMaker], Survey]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +48,9 @@ class Plan:
     """Unknown for `train.epochs` over a source whose size is unknown."""
     short_steps: list[tuple[int, int]]
     """As in the run's record."""
+    command: str = "run"
+    questions: list[Question] = dataclasses.field(default_factory=list)
+    """Those of validation. Empty while the data is not prepared."""
 
     @property
     def warnings(self) -> list[str]:
@@ -77,9 +86,27 @@ class Plan:
         """The models that are in memory together."""
         return [arch for owner, arch in self.constraints.models.items() if owner in ("student", "teacher")]
 
+    @property
+    def decoded(self) -> list[Decoded]:
+        """What each of the `resident` models decodes, in the place of which memory must suffice."""
+        recipe, corpus = self.recipe, self.survey.corpus
+        judged = recipe.eval.rows if recipe.eval.score else recipe.shown_samples
+        if self.command == "generate":
+            counts = [(self.survey.sequences or 2**31) * recipe.sampling.samples]
+        elif self.command == "run":
+            own = max(recipe.train.global_batch_size, recipe.eval.rows) if recipe.train.on_policy else 0
+            counts = [max(own, judged), judged]
+        else:
+            return []
+        longest = (corpus and corpus.longest_prompt) or recipe.data.seq_length
+        longest = longest if self.survey.columns["teacher_prompt"] else min(longest, recipe.data.seq_length)
+        return [Decoded(count, longest + recipe.sampling.max_new_tokens) for count in counts[: len(self.resident)]]
+
     def memory(self, layout: Layout | None = None) -> dict[str, int]:
         precision, trains = self.recipe.train.precision, self.constraints.trains
-        return memory_by_part(self.recipe, layout or self.layout, precision, self.resident, trains)
+        parts = memory_by_part(self.recipe, layout or self.layout, precision, self.resident, trains, self.decoded)
+        owner = "teacher" if trains else next(iter(self.constraints.models))
+        return {owner if name == "teacher" else name: size for name, size in parts.items()}
 
     def cache_of_weights(self) -> TeacherCache:
         """`teacher.cache`, with the digest of the teacher's weights among its settings. They are read for that."""
@@ -90,8 +117,10 @@ class Plan:
         return Job(self.recipe, self.layout, self.corpus, self.models.vocab_size, model).without_learning()
 
 
-def _constraints(recipe: Recipe, models: ResolvedModels, command: str) -> LayoutConstraints:
+def _constraints(recipe: Recipe, models: ResolvedModels, command: str, by: str) -> LayoutConstraints:
     teacher = resident_teacher(recipe, models)
+    if command == "generate":
+        return LayoutConstraints({by: getattr(models, by).arch}, recipe, trains=False)
     if command == "cache":
         if teacher or not models.teacher:
             raise BadInput("teacher.cache.path is required by `cache`; set it to a new folder")
@@ -125,7 +154,7 @@ def _resolved(given: Recipe, models: ResolvedModels, layout: Layout, teacher: Te
     return recipe
 
 
-def _short_steps(folder: RunFolder, corpus: Corpus | None) -> list[tuple[int, int]]:
+def _short_steps(folder: RunFolder, corpus: Corpus | None, copies: int) -> list[tuple[int, int]]:
     """The last step of `train.epochs` takes what is left. If the run is extended, the next starts where it ended."""
     if not has_progress(folder):
         return []
@@ -133,30 +162,46 @@ def _short_steps(folder: RunFolder, corpus: Corpus | None) -> list[tuple[int, in
     short = [(step, count) for step, count in record.short_steps if step <= (done or record.steps)]
     if corpus and train.epochs and done == record.steps:
         taken = done * train.global_batch_size - sum(count for _, count in short)
-        if (lacking := taken - corpus.sequences_in(train.epochs)) > 0:
+        if (lacking := taken - copies * corpus.sequences_in(train.epochs)) > 0:
             short.append((done, lacking))
     return short
 
 
-def row_maker(recipe: Recipe, models: ResolvedModels) -> RowMaker:
+def row_maker(recipe: Recipe, models: ResolvedModels, command: str = "run") -> RowMaker:
+    if command == "generate" or recipe.train.on_policy:
+        return PromptMaker(models.tokenizer, recipe.data, keeps_answers=command != "generate")
     return RowMaker(models.tokenizer, recipe.task, models.student.arch.num_labels, recipe.data)
 
 
 def make_plan(
-    recipe: Recipe, launcher: Launcher, look_at_data: Surveyor, command: str = "run", elsewhere: bool = False
+    recipe: Recipe,
+    launcher: Launcher,
+    look_at_data: Surveyor,
+    command: str = "run",
+    elsewhere: bool = False,
+    by: str = "teacher",
 ) -> Plan:
-    """What is quick to check comes first. `elsewhere`: the work will be done on another machine."""
-    models = resolve_models(recipe, launcher, needs_teacher=command == "cache")
+    """What is quick to check comes first. `elsewhere`: the work will be done on another machine.
+
+    `by` is the model that answers in `generate`.
+    """
+    generates = command == "generate"
+    recipe = for_generate(recipe, by) if generates else recipe
+    if recipe.eval.score and command != "cache":
+        Scorer(recipe.eval.score)
+    models = resolve_models(recipe, launcher, needs_teacher=command == "cache" or (generates and by == "teacher"))
     recipe = with_template_date(recipe, row_maker(recipe, models))
-    constraints = _constraints(recipe, models, command)
+    constraints = _constraints(recipe, models, command, by)
     layout = place(constraints, launcher.task, elsewhere)
-    survey = look_at_data(row_maker(recipe, models))
-    teacher = choose_teacher(recipe, models, survey)
-    steps, train = recipe.train.steps, recipe.train
-    short = _short_steps(RunFolder.of(recipe), survey.corpus) if constraints.trains else []
+    survey = look_at_data(recipe.data, maker := row_maker(recipe, models, command))
+    if maker.keeps_prompts:
+        require_prompts(survey, command)
+    teacher = TeacherSpec() if generates else choose_teacher(recipe, models, survey)
+    steps, train, corpus = recipe.train.steps, recipe.train, survey.corpus
+    short = _short_steps(RunFolder.of(recipe), corpus, recipe.copies) if constraints.trains else []
     if train.epochs and survey.sequences:
-        corpus = survey.corpus
         sequences = corpus.sequences_in(train.epochs) if corpus else round(train.epochs * survey.sequences)
-        steps = ceil_div(sequences + sum(count for _, count in short), train.global_batch_size)
+        steps = ceil_div(sequences * recipe.copies + sum(count for _, count in short), train.global_batch_size)
+    questions = choose_questions(recipe, corpus, maker, recipe.shown_samples) if corpus and constraints.trains else []
     resolved = _resolved(recipe, models, layout, teacher, steps)
-    return Plan(resolved, models, constraints, layout, survey, teacher, steps, short)
+    return Plan(resolved, models, constraints, layout, survey, teacher, steps, short, command, questions)

@@ -66,6 +66,8 @@ def cache_size(plan: Plan) -> int | None:
 
 
 def require_disk(plan: Plan) -> None:
+    if plan.command == "generate":  # Its answers take a few bytes a token.
+        return
     if plan.constraints.trains:
         key, folder, size = "output_dir", RunFolder.of(plan.recipe).path, run_size(plan)
         remedy, run = "lower train.keep_checkpoints", RunFolder(folder)

@@ -86,7 +86,8 @@ def choose_for_eval(
         return TeacherSpec("rows" if corpus.validation.rows_with("logprobs_indices") else "none")
     if recipe.teacher.cache and (corpus.validation.rows_with("teacher_tokens") or not models.teacher.weights):
         (cache := teacher_cache(recipe, models, with_train(), read_weights=True)).require_whole()
-        return TeacherSpec("cached", cache=cache)
+        answers = recipe.eval.score and models.teacher.weights  # A cache holds no answers to score.
+        return TeacherSpec("cached", models.teacher if answers else None, cache=cache)
     return TeacherSpec("colocated", models.teacher)
 
 

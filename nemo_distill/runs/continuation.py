@@ -71,7 +71,8 @@ def require_continuable(folder: RunFolder, recipe: Recipe, record: Record) -> No
     for link in (folder.path / name for name in (*_RESULTS, "exports", "logs")):
         if link.is_symlink() and not link.exists():
             raise BadInput(f"{link} links to {link.readlink()}, which is missing; mount or make it, or remove the link")
-    if not folder.is_started and (taken := [name for name in _RESULTS if (folder.path / name).exists()]):
+    written = (*_RESULTS, folder.samples.path.name) if recipe.shown_samples else _RESULTS
+    if not folder.is_started and (taken := [name for name in written if (folder.path / name).exists()]):
         raise BadInput(
             f"output_dir: {folder.path} is not a run, and a run would replace its {listing(taken)}; set another"
         )

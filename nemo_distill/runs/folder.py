@@ -79,6 +79,10 @@ class RunFolder:
         return Metrics(self.path / "metrics.jsonl")
 
     @property
+    def samples(self) -> Metrics:
+        return Metrics(self.path / "samples.jsonl")
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 
@@ -123,6 +127,8 @@ class RunFolder:
         self.write_record(record)
         self.write_recipe(recipe)
         self.metrics.rewind(done)
+        if recipe.shown_samples and self.samples.path.exists():
+            self.samples.rewind(done)
         self.remove_unfinished_checkpoints()
 
     def checkpoint(self, step: int) -> Path:

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one JSON object a line, and each (split, step) once."""
+"""`metrics.jsonl`, which has each (split, step) once, and `samples.jsonl`: one JSON object a line, with its step."""
 
 import dataclasses
 import json
@@ -35,7 +35,7 @@ class Metrics:
                 rows.append(json.loads(line, object_hook=_with_nan))
             except ValueError:
                 raise BadInput(f"{self.path}:{number}: not JSON; remove that line") from None
-        return [row for row in rows if split in (None, row["split"])]
+        return [row for row in rows if split in (None, row.get("split"))]
 
     def has_validation(self, step: int) -> bool:
         return any(row["step"] == step for row in self.rows("validation"))

@@ -1,5 +1,6 @@
 """Runs micro-batches through a rank's models, by Megatron's pipeline schedule."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Listing
 from typing import Any
@@ -14,7 +15,12 @@ from torch import Tensor
 from nemo_distill.arithmetic import ceil_div
 from nemo_distill.data.batches import Batcher, MicroBatch
 from nemo_distill.data.sequences import Sequence
-from nemo_distill.models.distiller import Outputs
+from nemo_distill.generation.batch import Request
+from nemo_distill.generation.decoder import Decoder
+from nemo_distill.generation.replica import Replica
+from nemo_distill.generation.sampler import Sampler
+from nemo_distill.plan.memory import prefill_tokens
+from nemo_distill.models.distiller import STUDENT, Outputs
 from nemo_distill.models.packed_batch import PackedBatch
 from nemo_distill.objectives.metrics import MetricSums
 from nemo_distill.plan.job import Job
@@ -104,17 +110,35 @@ class ModelRunner:
         loss: Tensor = nl.MegatronStrategy.training_step(self.strategy, iter([(batches,)]), **functions)
         return loss
 
-    @torch.no_grad()
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """The models with their current weights, in evaluation mode and without gradients."""
+        model = self.strategy.megatron_parallel
+        with torch.no_grad():
+            if self._is_updated and self.strategy.ddp_config.overlap_param_gather:
+                model.force_param_sync()  # After an update each data-parallel rank has only its share of the weights.
+            self._is_updated = False
+            model.eval()
+            yield
+            model.train()
+
     def forward(self, batches: list[MicroBatch], loss_fn: LossFn) -> None:
         """Run micro-batches in evaluation mode, and give each one's outputs to `loss_fn`."""
-        model = self.strategy.megatron_parallel
-        if self._is_updated and self.strategy.ddp_config.overlap_param_gather:
-            model.force_param_sync()  # After an update each data-parallel rank has only its share of the new weights.
-        self._is_updated = False
         packed = [PackedBatch.of(batch, self.job.layout.sequence, self.strategy.root_device) for batch in batches]
-        model.eval()
-        model.validation_step(iter([(packed,)]), **_step_functions(loss_fn, with_teacher=True))
-        model.train()
+        with self.evaluating():
+            functions = _step_functions(loss_fn, with_teacher=True)
+            self.strategy.megatron_parallel.validation_step(iter([(packed,)]), **functions)
+
+    def answers(
+        self, requests: list[Request], sampler: Sampler, by: str = STUDENT, progress: Callable[[int], None] | None = None
+    ) -> list[list[int]]:
+        """The new tokens that the job's student or teacher writes. All ranks give the same requests, and get them all."""
+        job, chunks = self.job, self.strategy.chunks
+        models = chunks if by == STUDENT else [chunk.teacher_model for chunk in chunks]
+        replica = Replica(models, job.vocab_size, self.strategy.root_device)
+        sizes = job.recipe.sampling.batch_size, prefill_tokens(job.recipe, job.layout)
+        with self.evaluating():
+            return Decoder(replica, job.asking.ends, *sizes).answers(requests, sampler, progress or (lambda done: None))
 
     def any_rank(self, *flags: bool) -> list[bool]:
         """For each flag, whether it is true on any rank. Collective."""

@@ -25,12 +25,13 @@ from nemo_distill.plan.job import Job
 from nemo_distill.plan.schedule import learning_rate
 from nemo_distill.runs.folder import RunFolder
 from nemo_distill.teachers import build_teacher
+from nemo_distill.training.answers import GreedyAnswers
 from nemo_distill.training.checkpoints import Checkpointer
 from nemo_distill.training.diagnosis import cause_of_nan
 from nemo_distill.training.optimizer import Optimizer
 from nemo_distill.training.peak import PeakMemory
 from nemo_distill.training.runner import ModelRunner
-from nemo_distill.training.sources import BatchSource, CorpusSource, prefetched
+from nemo_distill.training.sources import CorpusSource, OnPolicySource, prefetched
 from nemo_distill.training.validation import validate
 
 
@@ -58,17 +59,19 @@ class TrainLoop(pl.Callback):
     def __init__(self, job: Job, done: int, steps: int, deadline: float) -> None:
         self.job, self.recipe, self.step, self.steps = job, job.recipe, done, steps
         self.runner, self.folder, self.clock = ModelRunner(job), RunFolder.of(job.recipe), Clock(deadline)
-        self.source: BatchSource = CorpusSource(job)
+        self.source = OnPolicySource(self.runner) if job.recipe.train.on_policy else CorpusSource(job)
+        self.answers = GreedyAnswers(self.runner)
         self.teacher, self.objective = build_teacher(job, "train"), build_objective(job)
         self.optimizer = Optimizer(job.recipe.optim, self.runner.provider.transforms)
         self.checkpointer = Checkpointer(self.runner, self.folder, job.recipe.train.keep_checkpoints)
 
     def load_step(self, step: int) -> StepData:
-        """Runs in a thread while the step before trains, so it may use no collective."""
+        """Off-policy this runs in a thread while the step before trains, so it may use no collective."""
         if (device := self.runner.strategy.root_device).type == "cuda":  # Else memory is pinned through the first GPU.
             torch.cuda.set_device(device)
         sequences = self.source.sequences(step)
         batches = self.runner.micro_batches(sequences, self.recipe.loss.average)
+        self.source.annotate(batches)
         self.teacher.annotate(batches)
         tokens = sum(sequence.length for sequence in sequences)
         # The routers' terms are means over the global batch.
@@ -160,19 +163,22 @@ class TrainLoop(pl.Callback):
             self._fail(f"the loss is {row['loss']} and the gradient's norm {grad_norm}", updates=self.step - 1)
         if "logits_loss" in row and self.teacher.source:
             row["logits_from"] = self.teacher.source
+        row |= self.source.metrics
         speed = self.data.tokens / (time.perf_counter() - self._started)
         self._log("train", row | {"grad_norm": grad_norm, "lr": self.optimizer.lr, "tokens_per_second": speed})
 
     def _validate(self, gives_way: Callable[[], bool] = lambda: False) -> bool:
         """Returns False if it was cut short, which happens when `gives_way()` is true between two batches."""
         with self.clock.timing("validation"):
-            metrics = validate(self.runner, gives_way)
-        if metrics is None:
-            return False
-        for name in ("student_ce", "mse"):
-            if not math.isfinite(metrics.get(name, 0)):
-                self._fail(f"validation's {name} is {metrics[name]}", updates=self.step)
-        self._log("validation", metrics)
+            if (metrics := validate(self.runner, self.answers, gives_way)) is None:
+                return False
+            for name in ("student_ce", "mse"):
+                if not math.isfinite(metrics.get(name, 0)):
+                    self._fail(f"validation's {name} is {metrics[name]}", updates=self.step)
+            scores, samples = self.answers.report(scores=self.step in (0, self.steps))
+        self._log("validation", metrics | scores)
+        for sample in samples:
+            self.folder.samples.append({"step": self.step} | sample)
         return True
 
     def _log(self, split: str, metrics: dict[str, Any]) -> None:
@@ -190,5 +196,9 @@ def train(job: Job, done: int, steps: int, deadline: float) -> int:
     peak, loop = PeakMemory(), TrainLoop(job, done, steps, deadline)
     loop.optimizer.connect(loop.runner.module)
     loop.runner.trainer.callbacks.append(loop)
-    loop.runner.fit(loop.train_step, prefetched(loop.load_step, range(done + 1, steps + 1)))
+    remaining = range(done + 1, steps + 1)
+    if job.recipe.train.on_policy:  # The answers need the newest weights, and Lightning fetches an item ahead.
+        loop.runner.fit(lambda step: loop.train_step(loop.load_step(step)), iter(remaining))
+    else:
+        loop.runner.fit(loop.train_step, prefetched(loop.load_step, remaining))
     return peak.of_fullest_rank()

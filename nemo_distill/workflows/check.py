@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from nemo_distill.data.survey import survey
 from nemo_distill.errors import BadInput
 from nemo_distill.launch.launcher import Launcher
+from nemo_distill.plan.memory import kv_cache_size
 from nemo_distill.plan.plan import Plan, make_plan
 from nemo_distill.plan.record import record_of
 from nemo_distill.plan.resources import MemoryCheck, cache_size, host_memory, require_disk, run_size
@@ -18,8 +19,8 @@ from nemo_distill.specs.architecture import Architecture
 from nemo_distill.storage import home, in_units
 
 
-def checked_plan(recipe: Recipe, command: str, elsewhere: bool, cache_may_be_missing: bool) -> Plan:
-    plan = make_plan(recipe, Launcher(home() / "logs"), lambda maker: survey(recipe.data, maker), command, elsewhere)
+def checked_plan(recipe: Recipe, command: str, elsewhere: bool, cache_may_be_missing: bool, by: str = "teacher") -> Plan:
+    plan = make_plan(recipe, Launcher(home() / "logs"), survey, command, elsewhere, by)
     require_disk(plan)
     if command == "run":
         require_continuable(RunFolder.of(recipe), plan.recipe, record_of(plan, read_weights=False))
@@ -57,6 +58,9 @@ def _facts(plan: Plan, memory: MemoryCheck) -> Iterator[tuple[str, object]]:
     if cache := plan.teacher.cache:
         size, state = cache_size(plan), "" if cache.recorded() else "; to be filled by `nemo-distill cache`"
         yield "Teacher cache", f"{about + in_units(size) if size else 'of unknown size'} in {cache.path}{state}"
+    if size := kv_cache_size(recipe, plan.layout, plan.resident, plan.decoded):
+        slots, tokens = plan.decoded[0].slots(recipe, plan.layout), plan.decoded[0].tokens
+        yield "KV cache", f"{in_units(size)} a rank while it decodes, for {slots} answers of up to {tokens:,} tokens with their prompts"
     parts, assumed = plan.memory(), "" if memory.is_known else " (a GPU of 80 GiB is assumed)"
     needed, usable = in_units(sum(parts.values())), in_units(memory.capacity(plan.layout))
     yield "Memory of a rank", f"{needed} of {usable} usable{assumed}"
@@ -66,19 +70,21 @@ def _facts(plan: Plan, memory: MemoryCheck) -> Iterator[tuple[str, object]]:
 
 def _sources(plan: Plan) -> Iterator[tuple[str, ...]]:
     about, train = "" if plan.survey.exact else "about ", plan.recipe.train
-    seen = plan.steps and plan.steps * train.global_batch_size
+    seen = plan.steps and plan.steps * train.global_batch_size // plan.recipe.copies
     if train.epochs and plan.survey.sequences:
         seen = round(train.epochs * plan.survey.sequences)
+    if plan.command == "generate":
+        seen = plan.survey.sequences
     for source in plan.survey.sources:
         passes = seen and source.share and source.sequences and seen * source.share / source.sequences
         tokens = f"{about}{source.tokens:,}" if source.tokens else "unknown"
         yield source.name, tokens, f"{about}{passes:.3g}" if passes else "unknown"
 
 
-def check(recipe: Recipe, command: str, gpu_gibibytes: float | None) -> None:
+def check(recipe: Recipe, command: str, gpu_gibibytes: float | None, by: str = "teacher") -> None:
     for_cluster = recipe.parallel.nodes > 1 or recipe.slurm != Slurm()
     elsewhere = for_cluster or recipe.train.accelerator == "gpu" or bool(gpu_gibibytes)
-    plan = checked_plan(recipe, command, elsewhere, cache_may_be_missing=True)
+    plan = checked_plan(recipe, command, elsewhere, cache_may_be_missing=True, by=by)
     memory = MemoryCheck(plan, gpu_gibibytes and gpu_gibibytes * 2**30)
     print_facts(_facts(plan, memory))
     print_table(("Source", "Tokens", "Passes"), _sources(plan))

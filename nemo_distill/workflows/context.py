@@ -17,6 +17,7 @@ from nemo_distill.plan.plan import Plan, make_plan, row_maker
 from nemo_distill.plan.resources import MemoryCheck, require_disk
 from nemo_distill.plan.template_date import with_template_date
 from nemo_distill.recipe import Recipe
+from nemo_distill.recipe.data import Data
 from nemo_distill.report.terminal import Display
 from nemo_distill.runs.folder import RunFolder
 from nemo_distill.storage import home, remove_folder
@@ -29,14 +30,14 @@ class CommandContext:
     launcher: Launcher
     display: Display
 
-    def plan(self, recipe: Recipe, command: str = "run") -> Plan:
+    def plan(self, recipe: Recipe, command: str = "run", by: str = "teacher") -> Plan:
         """With the data prepared."""
         self.display.doing("Checking the recipe")
 
-        def prepared(maker: RowMaker) -> Survey:
-            return survey_of(prepare_corpus(recipe.data, maker, self.display.tokenising))
+        def prepared(data: Data, maker: RowMaker) -> Survey:
+            return survey_of(prepare_corpus(data, maker, self.display.tokenising))
 
-        return make_plan(recipe, self.launcher, prepared, command)
+        return make_plan(recipe, self.launcher, prepared, command, by=by)
 
     def prepare_data(self, recipe: Recipe) -> tuple[Recipe, ResolvedModels, Corpus]:
         """The recipe with its template's date, its models, and its data tokenised. Needs no layout."""

@@ -12,6 +12,10 @@ import numpy as np
 
 from nemo_distill.data.corpus import prepare_corpus
 from nemo_distill.data.forms import RowMaker
+from nemo_distill.data.questions import Question, spread
+from nemo_distill.data.sequences import Segment
+from nemo_distill.hf.tokens import stop_tokens
+from nemo_distill.plan.questions import choose_questions
 from nemo_distill.data.rows import NO_TARGET
 from nemo_distill.data.tokenizer import Tokenizer
 from nemo_distill.errors import BadInput
@@ -21,7 +25,7 @@ from nemo_distill.launch.launcher import Launcher, run_as_leader
 from nemo_distill.launch.server import server_for
 from nemo_distill.manifest import require_undamaged
 from nemo_distill.plan.constraints import LayoutConstraints
-from nemo_distill.plan.job import Job
+from nemo_distill.plan.job import Asking, Job
 from nemo_distill.plan.models import ModelCheckpoint, ModelSpec, ResolvedModels, find_teacher
 from nemo_distill.plan.placement import accelerator_for, place
 from nemo_distill.plan.plan import row_maker
@@ -40,9 +44,10 @@ from nemo_distill.workflows.export import end_tokens, export_step
 
 _ON_THIS_MACHINE = ("parallel.nodes=null", "parallel.devices=null")
 _USED = (
-    *("data", "teacher", "parallel", "trust_remote_code"),
+    *("data", "teacher", "parallel", "trust_remote_code", "eval", "sampling.max_new_tokens", "sampling.batch_size"),
     *("train.global_batch_size", "train.micro_batch_size", "train.precision", "train.accelerator", "train.layers"),
 )
+_SAMPLES, _NEW_TOKENS = 3, 32
 _OPENING = 32  # tokens of a text that serve as a prompt
 
 
@@ -50,25 +55,34 @@ _OPENING = 32  # tokens of a text that serve as a prompt
 class Prompts:
     texts: Sequence[str]
     """If there are none, `count` are taken from the validation data."""
-    count: int
-    new_tokens: int
+    count: int | None = None
+    new_tokens: int | None = None
+    """Both default to the recipe's, if that has answers written."""
 
-    def tokens(self, maker: RowMaker, job: Job) -> list[list[int]]:
-        if prompts := list(map(maker.prompt_ids, self.texts)):
+    def length(self, recipe: Recipe) -> int | None:
+        return _NEW_TOKENS if self.new_tokens is None and not recipe.shown_samples else self.new_tokens
+
+    def questions(self, maker: RowMaker, job: Job) -> list[Question]:
+        if prompts := [tuple(maker.prompt_ids(text)) for text in self.texts]:
             if (longest := max(map(len, prompts))) > job.most_positions:
                 raise BadInput(
                     f"--prompt has {longest} tokens, and the model {job.most_positions} positions; shorten it"
                 )
             if any(token >= job.vocab_size for prompt in prompts for token in prompt):
                 raise BadInput("--prompt holds the image token, which a text model lacks; remove it")
-            return prompts
-        sequences = job.corpus.validation.between(0, self.count)
-        segments = [segment for sequence in sequences for segment in sequence.segments]
-        firsts = [(segment, int(np.argmax(segment.labels != NO_TARGET))) for segment in segments[: self.count]]
-        return [
-            segment.tokens[: first + 1 if first else min(_OPENING, len(segment.tokens) // 2 + 1)].tolist()
-            for segment, first in firsts
-        ]
+            return [Question(prompt, prompt) for prompt in prompts]
+        count = (job.recipe.shown_samples or _SAMPLES) if self.count is None else self.count
+        if job.recipe.shown_samples and (asked := job.asking.questions if job.recipe.eval.score else choose_questions(job.recipe, job.corpus, maker, count)):
+            return spread(asked, count)
+        segments = [segment for sequence in job.corpus.validation.between(0, count) for segment in sequence.segments]
+        return [_opening(segment) for segment in segments[:count]]
+
+
+def _opening(segment: Segment) -> Question:
+    """What precedes a row's first target, or the start of a text."""
+    first = int(np.argmax(segment.labels != NO_TARGET))
+    prompt = tuple(segment.tokens[: first + 1 if first else min(_OPENING, len(segment.tokens) // 2 + 1)].tolist())
+    return Question(prompt, prompt)
 
 
 @contextlib.contextmanager
@@ -85,17 +99,19 @@ def _student(folder: RunFolder, ctx: CommandContext) -> Iterator[tuple[int, Path
         yield step, Path(scratch) / "student"
 
 
-def _job(recipe: Recipe, models: ResolvedModels, student: Path, ctx: CommandContext) -> Job:
+def _job(recipe: Recipe, models: ResolvedModels, student: Path, taught_ends: list[int], ctx: CommandContext) -> Job:
     arch, maker = models.student.arch, row_maker(recipe, models)
     prepare = functools.partial(prepare_corpus, recipe.data, maker, ctx.display.tokenising)
     ctx.warn((corpus := prepare(validation_only=True)).warnings)
     teacher = choose_for_eval(recipe, models, corpus, prepare)
     if corpus.validation.rows_with("teacher_tokens") and not teacher.cache:
         ctx.display.say("The rows' `context` is not shown to the teacher: that needs teacher.cache.")
+    questions = choose_questions(recipe, corpus, maker, shown=0)
+    asking = Asking(stop_tokens(arch, models.tokenizer.pretrained, taught_ends), questions, models.tokenizer.folder)
     held = {"student": arch} | ({"teacher": teacher.resident.arch} if teacher.resident else {})
     layout = place(LayoutConstraints(held, recipe, trains=False), ctx.launcher.task)
     own, teacher = ModelCheckpoint(arch, student, "the run's student"), starting.with_checkpoint(teacher, ctx)
-    return Job(recipe, layout, corpus, models.vocab_size, own, teacher).without_learning()
+    return Job(recipe, layout, corpus, models.vocab_size, own, teacher, asking=asking).without_learning()
 
 
 def _input_warnings(folder: RunFolder, recipe: Recipe, job: Job) -> Iterator[str]:
@@ -124,14 +140,15 @@ def _evaluate(folder: RunFolder, recipe: Recipe, prompts: Prompts, ctx: CommandC
     models = ResolvedModels(tokenizer, str(tokenizer.folder), teacher, ModelSpec(folder.record().student))
     recipe = with_template_date(recipe, row_maker(recipe, models))
     with _student(folder, ctx) as (step, student):
-        job = _job(recipe, models, student, ctx)
+        job = _job(recipe, models, student, end_tokens(folder), ctx)
         ctx.warn(list(_input_warnings(folder, recipe, job)))
-        asked = prompts.tokens(row_maker(recipe, models), job) if recipe.task == "language_model" else []
-        ends = job.student.arch.hf_settings.get("generation", {}).get("eos_token_id") or []
-        ends = {tokenizer.pretrained.eos_token_id, *end_tokens(folder), *(ends if isinstance(ends, list) else [ends])}
-        metrics, written = ctx.on_ranks(Entrypoint.EVALUATE, job, asked, prompts.new_tokens, ends)
-    texts = {owner: tokenizer.pretrained.batch_decode(rows) for owner, rows in ({"prompt": asked} | written).items()}
+        asked = prompts.questions(row_maker(recipe, models), job) if recipe.task == "language_model" else []
+        metrics, written = ctx.on_ranks(Entrypoint.EVALUATE, job, asked, prompts.length(recipe))
+    columns = {"prompt": [question.prompt for question in asked]} | written
+    texts = {owner: tokenizer.pretrained.batch_decode(rows) for owner, rows in columns.items()}
     samples = [{owner: column[number] for owner, column in texts.items()} for number in range(len(asked))]
+    for sample, question in zip(samples, asked, strict=True):
+        sample |= {} if question.reference is None else {"reference": question.reference}
     return {"step": step, **metrics, "continuations": samples}
 
 
@@ -143,7 +160,8 @@ def _require_use(folder: RunFolder, recipe: Recipe, display: Display) -> None:
         if not is_among(key, FREE):
             raise BadInput(
                 f"eval does not use {key}: it scores the run's own student, by figures that no loss or schedule "
-                "changes; remove that override. It uses data, teacher, parallel, and train's batch sizes and precision"
+                "changes; remove that override. It uses data, teacher, parallel, eval, sampling.max_new_tokens, and "
+                "train's batch sizes and precision"
             )
         display.warn(f"eval does not use {key}.")
 
@@ -159,8 +177,9 @@ def _print(result: dict[str, Any]) -> None:
     rows = ((labels.get(name, name), *(cell(row.get(name)) for row in columns.values())) for name in names)
     print_table(("", *columns), rows)
     if samples := result["continuations"]:
-        owners = [owner.title() for owner in samples[0]]
-        print_table(owners, (list(sample.values()) for sample in samples), numbers=False)
+        owners = [name for name in ("prompt", "reference", "student", "teacher") if any(name in one for one in samples)]
+        cells = ([sample.get(owner, "") for owner in owners] for sample in samples)
+        print_table([owner.title() for owner in owners], cells, numbers=False)
 
 
 def evaluate(run: Path, overrides: Sequence[str], prompts: Prompts, as_json: bool) -> None:

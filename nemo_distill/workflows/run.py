@@ -7,12 +7,13 @@ from nemo_distill.data.tokenizer import has_tokenizer
 from nemo_distill.errors import BadInput, listing
 from nemo_distill.families import nemo_warnings
 from nemo_distill.hf.config import hf_config
+from nemo_distill.hf.tokens import stop_tokens
 from nemo_distill.launch.entrypoints import Entrypoint
 from nemo_distill.launch.launcher import Launcher, run_as_leader
 from nemo_distill.launch.server import server_for
 from nemo_distill.launch.tasks import deadline
 from nemo_distill.manifest import changed_weights, is_incomplete, write_folder
-from nemo_distill.plan.job import Job
+from nemo_distill.plan.job import Asking, Job
 from nemo_distill.plan.models import ModelCheckpoint
 from nemo_distill.plan.placement import accelerator_for
 from nemo_distill.plan.plan import Plan
@@ -133,11 +134,13 @@ def start_training(plan: Plan, folder: RunFolder, ctx: CommandContext, record: R
         pruning.unlink(missing_ok=True)
     weights = models.student.weights
     student = ModelCheckpoint(models.student.arch, start, weights.key if weights else "student")
+    ends = stop_tokens(models.student.arch, models.tokenizer.pretrained, plan.corpus.end_tokens)
     is_due = done == record.steps or done % (recipe.train.eval_every or 1) == 0
     return Job(
         *(recipe, plan.layout, plan.corpus, models.vocab_size, student, teacher),
         saves_in_background=can_save_in_background(plan),
         shortfall=sum(count for _, count in plan.short_steps),
+        asking=Asking(ends, plan.questions, folder.path / "tokenizer"),
         validates_first=is_due and bool(done) and not folder.metrics.has_validation(done),
     )
 
