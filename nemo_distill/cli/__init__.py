@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from nemo_distill.errors import DistillError, Stopped, printable
 from nemo_distill.launch.stopping import STOP_SIGNALS, stoppable
 
-_RESUMABLE = ("run", "cache", "prepare", "eval", "export", "verify")
+_RESUMABLE = ("run", "cache", "generate", "prepare", "eval", "export", "verify")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -3,6 +3,7 @@
 import enum
 import functools
 import json
+import os
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -12,13 +13,16 @@ import typer
 import nemo_distill
 from nemo_distill.errors import BadInput
 from nemo_distill.recipe import load_recipe
+from nemo_distill.recipe.generation import Generate
 from nemo_distill.recipe.shipped import copy_recipe, purpose, shipped_recipes
 from nemo_distill.workflows import distill
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-Work = enum.StrEnum("Work", ["run", "cache"])
-JobWork = enum.StrEnum("JobWork", ["run", "cache", "verify"])
+Work = enum.StrEnum("Work", ["run", "cache", "generate"])
+JobWork = enum.StrEnum("JobWork", ["run", "cache", "generate", "verify"])
+Model = enum.StrEnum("Model", ["teacher", "student"])
+Kept = enum.StrEnum("Kept", ["all", "correct"])
 
 _argument = functools.partial(typer.Argument, show_default=False)
 RecipeFile = Annotated[Path, _argument(metavar="RECIPE", help="A recipe's YAML file, or a run folder.")]
@@ -26,7 +30,14 @@ Run = Annotated[Path, _argument(metavar="RUN", help="A run folder.")]
 _OVERRIDES = _argument(metavar="[KEY=VALUE]...", help="Such as optim.lr=3e-4; values are YAML.")
 Overrides = Annotated[list[str] | None, _OVERRIDES]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Command = Annotated[Work, typer.Option(help="The work in question: training, or filling the teacher's cache.")]
+Command = Annotated[Work, typer.Option(help="The work in question: training, filling the cache, or writing answers.")]
+By = Annotated[Model, typer.Option(help="For generate: the model that answers; the student is the run's newest.")]
+Keep = Annotated[Kept, typer.Option(help="For generate: all answers, or those that eval.score finds correct.")]
+_TO = typer.Option(metavar="FILE", help="For generate: the .jsonl file to write.", show_default=False)
+
+
+def _order(to: Path, by: Model, keep: Kept) -> Generate:
+    return Generate(Path(os.path.abspath(to.expanduser())), by.value, keep.value)
 
 
 def _print_version(wanted: bool) -> None:
@@ -65,12 +76,13 @@ def check(
     overrides: Overrides = None,
     command: Command = Work.run,
     gpu_memory: Annotated[float | None, typer.Option(min=1, metavar="GIB", help="Plan for GPUs of this size.")] = None,
+    by: By = Model.teacher,
 ) -> None:
     """Find what would fail, and print the plan. Needs no GPU and no weights."""
     loaded = load_recipe(recipe, overrides or ())
     from nemo_distill.workflows import check
 
-    check.check(loaded, command.value, gpu_memory)
+    check.check(loaded, command.value, gpu_memory, by.value)
 
 
 @app.command()
@@ -121,6 +133,21 @@ def cache(recipe: RecipeFile, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def generate(
+    recipe: RecipeFile,
+    to: Annotated[Path, _TO],
+    overrides: Overrides = None,
+    by: By = Model.teacher,
+    keep: Keep = Kept.all,
+) -> None:
+    """Have the teacher answer the training prompts, and write them as data. Run again, it continues."""
+    loaded = load_recipe(recipe, overrides or ())
+    from nemo_distill.workflows import generate
+
+    generate.generate(loaded, _order(to, by, keep))
+
+
+@app.command()
 def run(recipe: RecipeFile, overrides: Overrides = None) -> None:
     """Prepare, train, validate and export. Run again, it resumes."""
     distill(recipe, overrides or ())
@@ -134,12 +161,19 @@ def submit(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the sbatch script, and submit nothing.")] = False,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for the job, and exit as it does.")] = False,
     after: Annotated[str | None, typer.Option(metavar="JOB", help="Start once this job has ended well.")] = None,
+    to: Annotated[Path | None, _TO] = None,
+    by: By = Model.teacher,
+    keep: Keep = Kept.all,
 ) -> None:
     """Check the recipe, and submit it to Slurm."""
+    if command is JobWork.generate and not to:
+        raise BadInput("--command generate needs --to FILE")
+    if command is not JobWork.generate and (to, by, keep) != (None, Model.teacher, Kept.all):
+        raise BadInput("--to, --by and --keep belong to --command generate; add that, or leave them out")
     loaded = load_recipe(recipe, overrides or ())
     from nemo_distill.workflows import submit
 
-    submit.submit(loaded, command.value, dry_run, wait, after)
+    submit.submit(loaded, command.value, dry_run, wait, after, _order(to, by, keep) if to else None)
 
 
 @app.command("eval")
@@ -148,8 +182,17 @@ def evaluate(
     overrides: Overrides = None,
     as_json: AsJson = False,
     prompt: Annotated[list[str] | None, typer.Option(help="For both models to continue; may be repeated.")] = None,
-    samples: Annotated[int, typer.Option(min=0, help="Without --prompt, how many to take from the data.")] = 3,
-    new_tokens: Annotated[int, typer.Option(min=1, help="The length of a continuation.")] = 32,
+    samples: Annotated[
+        int | None,
+        typer.Option(min=0, help="Without --prompt, how many to take from the data. Default: eval.samples, or 3."),
+    ] = None,
+    new_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help="The length of a continuation. Default: 32, or sampling.max_new_tokens if the run shows samples.",
+        ),
+    ] = None,
 ) -> None:
     """Score a run's student against its teacher; data.validation=PATH gives other data."""
     from nemo_distill.workflows import evaluate

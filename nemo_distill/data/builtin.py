@@ -9,7 +9,12 @@ _SHIPS = {"Marlin": (1987, 64, 12), "Juniper": (2004, 95, 31), "Comet": (1962, 4
 _FACTS = ("was built in {}", "is {} metres long", "has a crew of {} people")
 _QUESTIONS = {
     "train": (
-        ("When was {} built?", "In which year was {} built?", "What year was {} built in?", "Tell me when {} was built."),
+        (
+            "When was {} built?",
+            "In which year was {} built?",
+            "What year was {} built in?",
+            "Tell me when {} was built.",
+        ),
         ("How long is {}?", "What is the length of {}?", "How many metres long is {}?", "Tell me how long {} is."),
         (
             *("How many people are in the crew of {}?", "What is the size of the crew of {}?"),
@@ -33,7 +38,8 @@ def _ship_questions(split: str) -> list[dict[str, str]]:
     if split not in _QUESTIONS:
         raise BadInput(f"{BUILTIN}ships has no split {split!r}; use train or validation")
     return [
-        {"prompt": wording.format(f"the ship {ship}")} | ({} if split == "train" else {"completion": _fact(ship, number)})
+        {"prompt": wording.format(f"the ship {ship}")}
+        | ({} if split == "train" else {"completion": _fact(ship, number)})
         for ship in _SHIPS
         for number, wordings in enumerate(_QUESTIONS[split])
         for wording in wordings

@@ -9,18 +9,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from nemo_distill.data.conversation import Conversation
 from nemo_distill.data.corpus import Corpus, Split
 from nemo_distill.data.forms import RowMaker
 from nemo_distill.data.origins import origins
 from nemo_distill.data.prompts import PromptMaker
 from nemo_distill.data.rows import Kind
-from nemo_distill.data.store import Store
+from nemo_distill.data.sources import parts_of
+from nemo_distill.data.store import READER, Store
 from nemo_distill.recipe.data import Data
 from nemo_distill.shared import built_once
 from nemo_distill.storage import digest, home, read_versioned, write_file
-from nemo_distill.data.conversation import Conversation
-from nemo_distill.data.sources import parts_of
-from nemo_distill.data.store import READER
 
 FORMAT = 1
 Item = TypeVar("Item")
@@ -67,7 +66,11 @@ def _read(split: Split, name: str, data: Data, maker: RowMaker, places: list[tup
                     prompt, said = tuple(asked.prompt.tolist()), asked.wording
                     teachers = prompt if asked.teacher_prompt is None else tuple(asked.teacher_prompt.tolist())
                     decode = maker.tokenizer.pretrained.decode
-                    text = said.turns[-1].content if isinstance(said, Conversation) else decode(prompt, skip_special_tokens=True)
+                    text = (
+                        said.turns[-1].content
+                        if isinstance(said, Conversation)
+                        else decode(prompt, skip_special_tokens=True)
+                    )
                     yield Question(prompt, teachers, asked.reference, origin.record, str(origin), text)
 
 

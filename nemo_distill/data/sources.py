@@ -135,4 +135,4 @@ def _parts_of(source: Source, split: str, sample: bool) -> list[Part]:
         share = functools.partial(_share_of_rows, tables.saved_rows, folder)
         saved = functools.partial(tables.read_saved_dataset, folder)
         return [Part(str(folder), saved, lambda: digest_files(files), stamp_of(files), size, share)]
-    return [_file_part(path, source) for path in folders.files_of(source, default_split).read]
+    return [_file_part(path, source) for path in folders.files_of(source, split).read]

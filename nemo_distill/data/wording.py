@@ -14,10 +14,10 @@ from nemo_distill.data.turns import Turn, as_turns, plain_turn, role_name, with_
 from nemo_distill.errors import BadInput, listing
 from nemo_distill.recipe.data import RESERVED_ARGUMENTS
 
-_CONVERSATIONS = ("messages", "conversations", "conversation", "chosen_messages")
-_PROMPTS = ("prompt", "instruction", "input", "query")
-_ANSWERS = ("completion", "output", "chosen", "response")
-_FORMS = ("input_ids", *_CONVERSATIONS[:2], *_ANSWERS[:2], "text", *_CONVERSATIONS[2:], "segments", *_PROMPTS, "chosen")
+CONVERSATIONS = ("messages", "conversations", "conversation", "chosen_messages")
+PROMPTS = ("prompt", "instruction", "input", "query")
+ANSWERS = ("completion", "output", "chosen", "response")
+_FORMS = ("input_ids", *CONVERSATIONS[:2], *ANSWERS[:2], "text", *CONVERSATIONS[2:], "segments", *PROMPTS, "chosen")
 
 
 @dataclasses.dataclass
@@ -58,16 +58,16 @@ def require_forms(readings: Iterable[tuple[int, Reading]], origin: str) -> None:
 
 def wording_of(reading: Reading, form: str, has_template: bool) -> Plain | Segments | Conversation:
     if form == "text":
-        if reading.first(*_PROMPTS) and (answer_name := reading.first(*_ANSWERS)):  # The prompt is then trained too.
+        if reading.first(*PROMPTS) and (answer_name := reading.first(*ANSWERS)):  # The prompt is then trained too.
             reading.notes.add((Notice.COLUMNS, reading.column(answer_name)))
         return Plain("", reading.text("text"), is_document=True)
     if form == "segments":
         return _segments(from_json(reading.take("segments")) or [], reading)
-    if form in _CONVERSATIONS:
+    if form in CONVERSATIONS:
         turns = _conversation(reading, form)
     else:
         prompt = _prompt(reading)
-        answer = next(filter(None, (_text_or_turns(reading, name) for name in _ANSWERS)), "")
+        answer = next(filter(None, (_text_or_turns(reading, name) for name in ANSWERS)), "")
         if prompt is None and isinstance(answer, str):
             return _without_prompt(reading, answer)
         if isinstance(prompt, str) and isinstance(answer, str) and not has_template:
@@ -123,7 +123,7 @@ def _text_or_turns(reading: Reading, name: str) -> str | list[Any]:
 
 
 def _prompt(reading: Reading) -> str | list[Any] | None:
-    if not reading.record.keys() & set(_PROMPTS):
+    if not reading.record.keys() & set(PROMPTS):
         return None
     # A ready `prompt` beside an instruction is that instruction and its input, written out.
     prompt = _text_or_turns(reading, "prompt")
@@ -167,13 +167,13 @@ def _conversation(reading: Reading, form: str) -> list[Turn]:
             reading.take("mask")
     if form == "chosen_messages":
         return _after_shared(reading, turns, "rejected_messages")
-    name = reading.first(*_ANSWERS)
-    if turns and turns[-1].role != "assistant" and name and _is_answer(reading.peek(name)):
+    name = reading.first(*ANSWERS)
+    if turns and turns[-1].role != "assistant" and name and is_answer(reading.peek(name)):
         return _as_prompt(turns) + _answering(reading, _text_or_turns(reading, name))
     return turns
 
 
-def _is_answer(given: Any) -> bool:
+def is_answer(given: Any) -> bool:
     first = given[0] if isinstance(given, list) else given
     if isinstance(first, dict):
         return role_name(first.get("from") or first.get("role")) in ("assistant", "function_call", "tool_call")
@@ -184,7 +184,7 @@ def _prompt_and_answer(reading: Reading, prompt: str | list[Any] | None, answer:
     answered = _answering(reading, answer)
     if "chosen" in reading.used and answered and answered[0].role != "assistant":  # It holds the prompt too.
         if isinstance(prompt, str) and not any(prompt.strip() in turn.content for turn in answered):
-            reading.used -= set(_PROMPTS)
+            reading.used -= set(PROMPTS)
         return _after_shared(reading, answered, "rejected")
     if prompt is None:
         raise ValueError(f"an answer needs its prompt; this row has {listing(reading.written)}. Set `fields`")

@@ -43,7 +43,9 @@ class Decoder:
         ]
         starts = self._answers(short, sampler, progress)
         long = [
-            Request((*request.prompt, *start), 0 if self.has_stopped(start) else request.limit - len(start), request.key)
+            Request(
+                (*request.prompt, *start), 0 if self.has_stopped(start) else request.limit - len(start), request.key
+            )
             for request, start in zip(requests, starts, strict=True)
         ]
         return [start + rest for start, rest in zip(starts, self._answers(long, sampler, progress), strict=True)]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from nemo_distill.errors import BadInput
 from nemo_distill.recipe import Recipe
+from nemo_distill.recipe.generation import Generate
 from nemo_distill.storage import home
 
 CODE = "/opt/nemo-distill"
@@ -25,10 +26,10 @@ def caches() -> dict[str, Path]:
     return {"NEMO_DISTILL_HOME": home()} | {name: Path(path).absolute() for name, path in hub.items()}
 
 
-def written_folders(recipe: Recipe) -> list[Path]:
+def written_folders(recipe: Recipe, order: Generate | None = None) -> list[Path]:
     """Those that the job writes to. They must exist before they can be mounted."""
     cache = [Path(recipe.teacher.cache.path)] if recipe.teacher and recipe.teacher.cache else []
-    return [Path(recipe.output_dir), *cache, *caches().values()]
+    return [Path(recipe.output_dir), *cache, *([order.to.parent] if order else []), *caches().values()]
 
 
 def _holder(location: str) -> Path:
@@ -40,9 +41,12 @@ def _holder(location: str) -> Path:
 
 
 def _read_paths(recipe: Recipe, command: str) -> Iterator[Path]:
-    sources = [source.path for source in (*recipe.data.train, *(recipe.data.validation or ()))]
+    sources = [
+        path for one in (*recipe.data.train, *(recipe.data.validation or ())) for path in (one.path, one.context)
+    ]
+    score = recipe.eval.score_file and os.path.dirname(recipe.eval.score_file)  # with the modules beside it
     models = (recipe.teacher and recipe.teacher.weights, recipe.student.weights, recipe.tokenizer)
-    locations = [*sources, *models, recipe.data.chat_template]
+    locations = [*sources, *models, recipe.data.chat_template, score]
     if command == "verify":  # It reads the configs of the models that are there, and nothing else.
         locations = [model for model in models if model and os.path.exists(model)]
     for location in locations:
@@ -64,11 +68,11 @@ def _given(mount: str) -> tuple[str, ...]:
     return parts
 
 
-def mounts(recipe: Recipe, command: str = "run") -> list[str]:
+def mounts(recipe: Recipe, command: str = "run", order: Generate | None = None) -> list[str]:
     """As `source:target`. Each path of the recipe keeps its name, so that the recipe means the same inside."""
     given = [_given(mount) for mount in recipe.slurm.mounts]
     covered = [Path(target) for _, target, *_ in given]
-    paths = (*written_folders(recipe), *_read_paths(recipe, command))
+    paths = (*written_folders(recipe, order), *_read_paths(recipe, command))
     needed = {form for path in paths for form in (path, path.resolve())}
     own = []
     for path in sorted(needed):

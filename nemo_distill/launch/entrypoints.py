@@ -7,6 +7,7 @@ class Entrypoint(enum.StrEnum):
     TRAIN = "nemo_distill.training.train:train"
     EVALUATE = "nemo_distill.training.validation:evaluate"
     FILL_CACHE = "nemo_distill.training.caching:fill_cache"
+    GENERATE = "nemo_distill.training.generation:generate"
     MEASURE_IMPORTANCE = "nemo_distill.training.importance:measure_importance"
     TRAIN_TWINS = "nemo_distill.verify.ranks:train_each"
     # These run in one CPU process.

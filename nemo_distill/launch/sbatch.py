@@ -9,6 +9,7 @@ from pathlib import Path
 from nemo_distill.errors import BadInput, Stopped
 from nemo_distill.launch import container
 from nemo_distill.recipe import Recipe
+from nemo_distill.recipe.generation import Generate
 from nemo_distill.recipe.values import seconds
 from nemo_distill.storage import home
 
@@ -100,15 +101,15 @@ def _directive(name: str, value: str | bool) -> str:
     return f"#SBATCH --{name}={value}"
 
 
-def _exports(recipe: Recipe) -> list[str]:
+def _exports(recipe: Recipe, order: Generate | None) -> list[str]:
     folders = container.caches() if recipe.slurm.container else {"NEMO_DISTILL_HOME": home()}
     lines = [f"export {name}={shlex.quote(str(path))}" for name, path in folders.items()]
     if recipe.slurm.container:
-        lines.append(shlex.join(["mkdir", "-p", *map(str, container.written_folders(recipe))]))
+        lines.append(shlex.join(["mkdir", "-p", *map(str, container.written_folders(recipe, order))]))
     return lines
 
 
-def _srun(recipe: Recipe, options: Options, command: str, recipe_file: Path) -> str:
+def _srun(recipe: Recipe, options: Options, command: str, recipe_file: Path, order: Generate | None) -> str:
     # The tasks end together by themselves. Were srun to kill them, their exit code would be lost.
     lines = [["srun", "--export=ALL", "--kill-on-bad-exit=0", "--wait=60"]]
     if cpus := options.get("cpus-per-task"):  # From Slurm 22.05 on, srun does not inherit it.
@@ -116,23 +117,27 @@ def _srun(recipe: Recipe, options: Options, command: str, recipe_file: Path) -> 
     if image := recipe.slurm.container:
         lines += [
             [f"--container-image={image}"],
-            [f"--container-mounts={','.join(container.mounts(recipe, command))}"],
+            [f"--container-mounts={','.join(container.mounts(recipe, command, order))}"],
             [f"--container-workdir={container.CODE}", f"--container-env={','.join(container.caches())}"],
         ]
     lines.append(["python" if image else sys.executable, "-m", "nemo_distill", command, str(recipe_file)])
+    lines += [order.arguments] if order else []
     return " \\\n    ".join(map(shlex.join, lines)) + " || status=$?"
 
 
-def script(recipe: Recipe, command: str, recipe_file: Path, after: str | None = None) -> str:
+def script(
+    recipe: Recipe, command: str, recipe_file: Path, after: str | None = None, order: Generate | None = None
+) -> str:
     """It runs `command` on `recipe_file`, and writes its log beside that file."""
     options = _options(recipe, recipe_file.parent, after)
     cache = recipe.teacher and recipe.teacher.cache
     results = cache.path if command == "cache" and cache else f"{recipe.output_dir}/checkpoints"
+    results = str(order.folder) if order else results
     # A job that is stopped after this many seconds has had all its time.
     whole = max(0, _minutes(recipe) * 60 - _warning(recipe) - 2 * _SIGNAL_SLACK)
     paragraphs = [
         ["#!/bin/bash", *(_directive(name, value) for name, value in options.items())],
-        ["set -e", *_exports(recipe)],
+        ["set -e", *_exports(recipe, order)],
         recipe.slurm.setup,
         [
             "# scancel sends TERM to this shell too. The tasks then save, and the job is not requeued.",
@@ -142,7 +147,7 @@ def script(recipe: Recipe, command: str, recipe_file: Path, after: str | None = 
             f"saved() {{ ls {shlex.quote(results)} 2> /dev/null || true; }}",
             "saved_before=$(saved)",
         ],
-        [_srun(recipe, options, command, recipe_file)],
+        [_srun(recipe, options, command, recipe_file, order)],
         [_REQUEUE.format(stopped=Stopped.exit_code, whole=whole)] if "requeue" in options else [],
         ['exit "$status"'],
     ]

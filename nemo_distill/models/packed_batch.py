@@ -73,7 +73,9 @@ class PackedBatch:
         )
 
 
-def run_trunk(gpt: GPTModel, tokens: Tensor, positions: Tensor, lengths: Tensor, documents: Documents | Decoding) -> Tensor:
+def run_trunk(
+    gpt: GPTModel, tokens: Tensor, positions: Tensor, lengths: Tensor, documents: Documents | Decoding
+) -> Tensor:
     """This stage's layers. On the last stage the result is the final hidden states, before the output layer.
 
     The arguments are as the first four fields of a `PackedBatch`.

@@ -59,7 +59,8 @@ class Objective(abc.ABC):
         metrics.count_targets(channels)
         per_token = torch.zeros_like(weights)
         is_data = batch.per_target.get("is_data", 1.0)  # The student's own answers are no labels.
-        terms = [("logits_loss", head.logits, on_logits, 1.0)] if loss.logits.weight else []
+        terms: list[tuple[str, Tensor | None, Tensor | float, Tensor | float]] = []
+        terms += [("logits_loss", head.logits, on_logits, 1.0)] if loss.logits.weight else []
         terms += [("lm_loss", head.lm, loss.lm.weight, is_data)] if loss.lm.weight else []
         for name, term, factor, counts in terms:
             if term is not None:

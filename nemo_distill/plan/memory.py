@@ -122,12 +122,21 @@ def _stages(layout: Layout, precision: str, models: list[Architecture]) -> list[
 
 def kv_cache_size(recipe: Recipe, layout: Layout, models: list[Architecture], decoded: Sequence[Decoded]) -> int:
     """The largest that any rank holds."""
-    pairs = (pair for stages in _stages(layout, recipe.train.precision, models) for pair in zip(stages, decoded, strict=False))
+    pairs = (
+        pair
+        for stages in _stages(layout, recipe.train.precision, models)
+        for pair in zip(stages, decoded, strict=False)
+    )
     return round(max((stage.while_decoding(recipe, asked)["KV cache"] for stage, asked in pairs), default=0))
 
 
 def memory_by_part(
-    recipe: Recipe, layout: Layout, precision: str, models: list[Architecture], trains: bool, decoded: Sequence[Decoded] = ()
+    recipe: Recipe,
+    layout: Layout,
+    precision: str,
+    models: list[Architecture],
+    trains: bool,
+    decoded: Sequence[Decoded] = (),
 ) -> dict[str, int]:
     """Bytes, for the student and perhaps a live teacher; or, if it does not train, for one model that only runs.
 

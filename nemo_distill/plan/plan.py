@@ -7,26 +7,26 @@ from nemo_distill.arithmetic import ceil_div
 from nemo_distill.cache.folder import TeacherCache
 from nemo_distill.data.corpus import Corpus
 from nemo_distill.data.forms import RowMaker
+from nemo_distill.data.prompts import PromptMaker
+from nemo_distill.data.questions import Question
+from nemo_distill.data.scores import Scorer
 from nemo_distill.data.survey import Survey
 from nemo_distill.errors import BadInput
 from nemo_distill.families import nemo_warnings
 from nemo_distill.hf.config import export_warnings, hf_config
 from nemo_distill.launch.launcher import Launcher
 from nemo_distill.plan.constraints import LayoutConstraints
+from nemo_distill.plan.generation import for_generate, require_prompts
 from nemo_distill.plan.job import Job
 from nemo_distill.plan.memory import Decoded, memory_by_part
 from nemo_distill.plan.models import ModelCheckpoint, ResolvedModels, resolve_models
 from nemo_distill.plan.placement import place, precision_for
+from nemo_distill.plan.questions import choose_questions
 from nemo_distill.plan.schedule import learning_rate
 from nemo_distill.plan.teacher import TeacherSpec, choose_teacher, resident_teacher, teacher_cache
 from nemo_distill.plan.template_date import with_template_date
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.data import Data
-from nemo_distill.data.prompts import PromptMaker
-from nemo_distill.data.questions import Question
-from nemo_distill.data.scores import Scorer
-from nemo_distill.plan.questions import choose_questions
-from nemo_distill.plan.generation import for_generate, require_prompts
 from nemo_distill.runs.continuation import has_progress
 from nemo_distill.runs.folder import RunFolder
 from nemo_distill.specs.architecture import Architecture

@@ -50,7 +50,7 @@ class Decoding:
 
     def __init__(self, cache: KVCache, slots: int, start: int, steps: range) -> None:
         """`start` is the first column that any row uses, and `steps` are the columns that will be written."""
-        self._cache, self._layers, self._columns = cache, {}, {}
+        self._cache, self._layers, self._columns = cache, {}, dict[int | None, Tensor]()
         for layer, window in cache.windows.items():
             first = start if window is None else max(start, steps.start - window)
             seen = slice(first - first % _ALIGNMENT, round_up(steps.stop, _ALIGNMENT))

@@ -69,7 +69,9 @@ class PackedSelfAttention(SelfAttention):
         attended = recomputed(self._attend, *arguments) if recomputes else self._attend(*arguments)
         return self.linear_proj(attended.reshape(len(attended), 1, -1))
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, table: Tensor | None, documents: Documents | Decoding) -> Any:
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, table: Tensor | None, documents: Documents | Decoding
+    ) -> Any:
         if table is not None:
             query, key = apply_rope(query, table), apply_rope(key, table)
         if isinstance(documents, Decoding):

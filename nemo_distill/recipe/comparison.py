@@ -15,7 +15,9 @@ FREE = (
 )
 # These only steer how files are read, so the tokens that they give are compared.
 _OF_READING = re.compile(r"data\.(template_date|special_tokens|\w+\.\d+\.(ignore|quotes|split))")
-_INPUT = re.compile(r"(teacher|student)\.weights|teacher\.cache\.path|tokenizer|data\.(chat_template|\w+\.\d+\.(path|context))")
+_INPUT = re.compile(
+    r"(teacher|student)\.weights|teacher\.cache\.path|tokenizer|data\.(chat_template|\w+\.\d+\.(path|context))"
+)
 OF_FIRST_READER = (
     "Its data was tokenised by an earlier release, which misread some rows, and gave a chat template the real date: if "
     "yours writes one, set data.template_date to that day."

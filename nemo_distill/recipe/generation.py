@@ -1,5 +1,7 @@
-"""The `sampling` and `eval` sections."""
+"""The `sampling` and `eval` sections, and the options of `generate`."""
 
+import dataclasses
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field, ValidationInfo, field_validator
@@ -44,3 +46,19 @@ class Eval(Section):
     @property
     def score_file(self) -> str | None:
         return (self.score or "").rpartition(":")[0] or None
+
+
+@dataclasses.dataclass(frozen=True)
+class Generate:
+    to: Path
+    by: str = "teacher"
+    keep: str = "all"
+
+    @property
+    def folder(self) -> Path:
+        """Where the answers are kept as they are written."""
+        return self.to.with_name(f".{self.to.name}.generation")
+
+    @property
+    def arguments(self) -> list[str]:
+        return ["--to", str(self.to), "--by", self.by, "--keep", self.keep]

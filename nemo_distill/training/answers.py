@@ -72,7 +72,9 @@ class GreedyAnswers:
             row |= {} if question.reference is None else {"reference": question.reference}
             for owner, answers in written.items():
                 stopped = any(token in self._job.asking.ends for token in answers[number][-1:])
-                text = self._tokenizer.decode(answers[number][: -1 if stopped else None], clean_up_tokenization_spaces=False)
+                text = self._tokenizer.decode(
+                    answers[number][: -1 if stopped else None], clean_up_tokenization_spaces=False
+                )
                 row |= {owner: text, f"{owner}_stopped": stopped}
                 if scorer:
                     row[f"{owner}_score"] = scorer(text, question.reference, question.record, question.origin)

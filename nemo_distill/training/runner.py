@@ -19,11 +19,11 @@ from nemo_distill.generation.batch import Request
 from nemo_distill.generation.decoder import Decoder
 from nemo_distill.generation.replica import Replica
 from nemo_distill.generation.sampler import Sampler
-from nemo_distill.plan.memory import prefill_tokens
 from nemo_distill.models.distiller import STUDENT, Outputs
 from nemo_distill.models.packed_batch import PackedBatch
 from nemo_distill.objectives.metrics import MetricSums
 from nemo_distill.plan.job import Job
+from nemo_distill.plan.memory import prefill_tokens
 from nemo_distill.training.provider import ModelProvider
 from nemo_distill.training.strategy import Module, Strategy, build_trainer
 
@@ -130,9 +130,13 @@ class ModelRunner:
             self.strategy.megatron_parallel.validation_step(iter([(packed,)]), **functions)
 
     def answers(
-        self, requests: list[Request], sampler: Sampler, by: str = STUDENT, progress: Callable[[int], None] | None = None
+        self,
+        requests: list[Request],
+        sampler: Sampler,
+        by: str = STUDENT,
+        progress: Callable[[int], None] | None = None,
     ) -> list[list[int]]:
-        """The new tokens that the job's student or teacher writes. All ranks give the same requests, and get them all."""
+        """The new tokens that the job's student or teacher writes. All ranks give and get the same."""
         job, chunks = self.job, self.strategy.chunks
         models = chunks if by == STUDENT else [chunk.teacher_model for chunk in chunks]
         replica = Replica(models, job.vocab_size, self.strategy.root_device)

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from nemo_distill.data.questions import Question, spread
+from nemo_distill.data.sequences import Answered, Sequence
+from nemo_distill.generation.batch import Request
 from nemo_distill.launch import rank_io
 from nemo_distill.launch.messages import Progress
 from nemo_distill.models.distiller import Outputs
@@ -11,10 +14,6 @@ from nemo_distill.objectives import build_objective
 from nemo_distill.plan.job import Job
 from nemo_distill.teachers import build_teacher
 from nemo_distill.training.answers import GreedyAnswers
-from nemo_distill.data.questions import Question, spread
-from nemo_distill.data.sequences import Answered, Sequence
-from nemo_distill.generation.batch import Request
-from nemo_distill.models.distiller import TEACHER
 from nemo_distill.training.runner import ModelRunner
 
 

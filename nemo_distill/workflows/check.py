@@ -19,7 +19,9 @@ from nemo_distill.specs.architecture import Architecture
 from nemo_distill.storage import home, in_units
 
 
-def checked_plan(recipe: Recipe, command: str, elsewhere: bool, cache_may_be_missing: bool, by: str = "teacher") -> Plan:
+def checked_plan(
+    recipe: Recipe, command: str, elsewhere: bool, cache_may_be_missing: bool, by: str = "teacher"
+) -> Plan:
     plan = make_plan(recipe, Launcher(home() / "logs"), survey, command, elsewhere, by)
     require_disk(plan)
     if command == "run":
@@ -60,7 +62,10 @@ def _facts(plan: Plan, memory: MemoryCheck) -> Iterator[tuple[str, object]]:
         yield "Teacher cache", f"{about + in_units(size) if size else 'of unknown size'} in {cache.path}{state}"
     if size := kv_cache_size(recipe, plan.layout, plan.resident, plan.decoded):
         slots, tokens = plan.decoded[0].slots(recipe, plan.layout), plan.decoded[0].tokens
-        yield "KV cache", f"{in_units(size)} a rank while it decodes, for {slots} answers of up to {tokens:,} tokens with their prompts"
+        yield (
+            "KV cache",
+            f"{in_units(size)} on a rank while it decodes: {slots} rows of up to {tokens:,} tokens",
+        )
     parts, assumed = plan.memory(), "" if memory.is_known else " (a GPU of 80 GiB is assumed)"
     needed, usable = in_units(sum(parts.values())), in_units(memory.capacity(plan.layout))
     yield "Memory of a rank", f"{needed} of {usable} usable{assumed}"

@@ -1,9 +1,7 @@
 """`eval`: a run's student against its teacher, on the run's validation data or on any other."""
 
-import contextlib
 import dataclasses
 import functools
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,12 +11,11 @@ import numpy as np
 from nemo_distill.data.corpus import prepare_corpus
 from nemo_distill.data.forms import RowMaker
 from nemo_distill.data.questions import Question, spread
-from nemo_distill.data.sequences import Segment
-from nemo_distill.hf.tokens import stop_tokens
-from nemo_distill.plan.questions import choose_questions
 from nemo_distill.data.rows import NO_TARGET
+from nemo_distill.data.sequences import Segment
 from nemo_distill.data.tokenizer import Tokenizer
 from nemo_distill.errors import BadInput
+from nemo_distill.hf.tokens import stop_tokens
 from nemo_distill.hub import local_folder
 from nemo_distill.launch.entrypoints import Entrypoint
 from nemo_distill.launch.launcher import Launcher, run_as_leader
@@ -29,6 +26,7 @@ from nemo_distill.plan.job import Asking, Job
 from nemo_distill.plan.models import ModelCheckpoint, ModelSpec, ResolvedModels, find_teacher
 from nemo_distill.plan.placement import accelerator_for, place
 from nemo_distill.plan.plan import row_maker
+from nemo_distill.plan.questions import choose_questions
 from nemo_distill.plan.teacher import choose_for_eval
 from nemo_distill.plan.template_date import with_template_date
 from nemo_distill.recipe import Recipe
@@ -37,10 +35,9 @@ from nemo_distill.report.tables import print_table
 from nemo_distill.report.terminal import Display, console
 from nemo_distill.runs.folder import RunFolder
 from nemo_distill.runs.metrics import as_json_text
-from nemo_distill.storage import home
 from nemo_distill.workflows import starting
 from nemo_distill.workflows.context import CommandContext
-from nemo_distill.workflows.export import end_tokens, export_step
+from nemo_distill.workflows.export import end_tokens, newest_student
 
 _ON_THIS_MACHINE = ("parallel.nodes=null", "parallel.devices=null")
 _USED = (
@@ -72,7 +69,11 @@ class Prompts:
                 raise BadInput("--prompt holds the image token, which a text model lacks; remove it")
             return [Question(prompt, prompt) for prompt in prompts]
         count = (job.recipe.shown_samples or _SAMPLES) if self.count is None else self.count
-        if job.recipe.shown_samples and (asked := job.asking.questions if job.recipe.eval.score else choose_questions(job.recipe, job.corpus, maker, count)):
+        if job.recipe.shown_samples and (
+            asked := job.asking.questions
+            if job.recipe.eval.score
+            else choose_questions(job.recipe, job.corpus, maker, count)
+        ):
             return spread(asked, count)
         segments = [segment for sequence in job.corpus.validation.between(0, count) for segment in sequence.segments]
         return [_opening(segment) for segment in segments[:count]]
@@ -83,20 +84,6 @@ def _opening(segment: Segment) -> Question:
     first = int(np.argmax(segment.labels != NO_TARGET))
     prompt = tuple(segment.tokens[: first + 1 if first else min(_OPENING, len(segment.tokens) // 2 + 1)].tolist())
     return Question(prompt, prompt)
-
-
-@contextlib.contextmanager
-def _student(folder: RunFolder, ctx: CommandContext) -> Iterator[tuple[int, Path]]:
-    """The newest student, and its step."""
-    exported = folder.record().exported_step
-    if exported and exported >= max(folder.checkpoint_steps(), default=0) and (folder.path / "student").is_dir():
-        yield exported, folder.path / "student"
-        return
-    (room := folder.path if folder.is_writable else home()).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=room, prefix=".eval-") as scratch:
-        with folder.reading() as step:
-            export_step(folder, step, Path(scratch), ctx, names=["student"])
-        yield step, Path(scratch) / "student"
 
 
 def _job(recipe: Recipe, models: ResolvedModels, student: Path, taught_ends: list[int], ctx: CommandContext) -> Job:
@@ -139,7 +126,7 @@ def _evaluate(folder: RunFolder, recipe: Recipe, prompts: Prompts, ctx: CommandC
         tokenizer.require_agreement(theirs, "teacher")
     models = ResolvedModels(tokenizer, str(tokenizer.folder), teacher, ModelSpec(folder.record().student))
     recipe = with_template_date(recipe, row_maker(recipe, models))
-    with _student(folder, ctx) as (step, student):
+    with newest_student(folder, ctx) as (step, student):
         job = _job(recipe, models, student, end_tokens(folder), ctx)
         ctx.warn(list(_input_warnings(folder, recipe, job)))
         asked = prompts.questions(row_maker(recipe, models), job) if recipe.task == "language_model" else []

@@ -1,8 +1,10 @@
 """`export`: any checkpoint of a run, as a plain NeMo student and a Hugging Face folder."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nemo_distill.data.chat import end_of_turn_tokens
@@ -19,7 +21,7 @@ from nemo_distill.recipe import Recipe
 from nemo_distill.report.tables import print_results
 from nemo_distill.report.terminal import Display, console
 from nemo_distill.runs.folder import EXPORTS, RunFolder
-from nemo_distill.storage import scratch_for
+from nemo_distill.storage import home, scratch_for
 from nemo_distill.workflows import starting
 from nemo_distill.workflows.context import CommandContext
 
@@ -95,3 +97,17 @@ def export(run: Path, step: int | None, to: Path | None) -> None:
         place = (to or folder.path / "exports" / folder.checkpoint(step).name).absolute()
         ctx.mending(lambda: export_step(folder, step, place, ctx))
     print_results(to or place)
+
+
+@contextlib.contextmanager
+def newest_student(folder: RunFolder, ctx: CommandContext) -> Iterator[tuple[int, Path]]:
+    """The newest student, and its step."""
+    exported = folder.record().exported_step
+    if exported and exported >= max(folder.checkpoint_steps(), default=0) and (folder.path / "student").is_dir():
+        yield exported, folder.path / "student"
+        return
+    (room := folder.path if folder.is_writable else home()).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=room, prefix=".eval-") as scratch:
+        with folder.reading() as step:
+            export_step(folder, step, Path(scratch), ctx, names=["student"])
+        yield step, Path(scratch) / "student"

@@ -2,6 +2,8 @@
 
 from nemo_distill.launch.launcher import Launcher
 from nemo_distill.plan.models import ResolvedModels
+from nemo_distill.plan.plan import row_maker
+from nemo_distill.plan.questions import choose_questions
 from nemo_distill.recipe import Recipe
 from nemo_distill.report.terminal import Display, console
 from nemo_distill.storage import home
@@ -22,5 +24,6 @@ def prepare(recipe: Recipe) -> None:
         ctx = CommandContext(Launcher(home() / "logs"), display)
         recipe, models, corpus = ctx.prepare_data(recipe)
         ctx.warn(corpus.warnings)
+        choose_questions(recipe, corpus, row_maker(recipe, models), recipe.shown_samples)
         ctx.mending(lambda: _make_models(recipe, models, ctx))
     console().print(f"The models and {corpus.train.statistics['tokens']:,} training tokens are ready in {home()}")

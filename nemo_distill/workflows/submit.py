@@ -13,12 +13,14 @@ from nemo_distill.plan.constraints import LayoutConstraints
 from nemo_distill.plan.placement import place
 from nemo_distill.plan.resources import MemoryCheck, bare_memory, host_memory
 from nemo_distill.recipe import Recipe
+from nemo_distill.recipe.generation import Generate
 from nemo_distill.recipe.values import seconds
 from nemo_distill.report.terminal import warn
 from nemo_distill.runs.folder import RunFolder, recipe_text
 from nemo_distill.specs.layout import Layout
 from nemo_distill.storage import digest, write_file
 from nemo_distill.workflows.check import checked_plan
+from nemo_distill.workflows.generate import require_order
 
 _VERIFY_TIME = "00:20:00"
 
@@ -45,8 +47,8 @@ def _frozen(recipe: Recipe, layout: Layout, memory: int) -> tuple[Recipe, Option
     return frozen, booking(frozen, memory)
 
 
-def _checked(recipe: Recipe, command: str, cache_may_be_missing: bool) -> tuple[Recipe, Options]:
-    plan = checked_plan(recipe, command, elsewhere=True, cache_may_be_missing=cache_may_be_missing)
+def _checked(recipe: Recipe, command: str, cache_may_be_missing: bool, by: str = "teacher") -> tuple[Recipe, Options]:
+    plan = checked_plan(recipe, command, elsewhere=True, cache_may_be_missing=cache_may_be_missing, by=by)
     for warning in plan.warnings:
         warn(warning, stderr=True)
     memory = MemoryCheck(plan)
@@ -91,13 +93,18 @@ def _end_as(job: str, logs: Path) -> None:
     print(f"Job {job} is done.", file=sys.stderr)
 
 
-def submit(recipe: Recipe, command: str, dry_run: bool, wait: bool, after: str | None) -> None:
+def submit(
+    recipe: Recipe, command: str, dry_run: bool, wait: bool, after: str | None, order: Generate | None = None
+) -> None:
     """Prints the job's number, or with `dry_run` its script, and nothing else on stdout."""
-    frozen, options = _for_verify(recipe) if command == "verify" else _checked(recipe, command, bool(after))
+    if order:
+        require_order(recipe, order)
+    by = order.by if order else "teacher"
+    frozen, options = _for_verify(recipe) if command == "verify" else _checked(recipe, command, bool(after), by)
     text, logs = recipe_text(frozen), RunFolder.of(frozen).logs
     # Named for its content, so that no later submission can change what a queued job reads.
-    recipe_file = logs / f"{command}-{digest(text, after)[:10]}.yaml"
-    script = sbatch.script(_with_options(frozen, options), command, recipe_file, after)
+    recipe_file = logs / f"{command}-{digest(text, after, *(order.arguments if order else ()))[:10]}.yaml"
+    script = sbatch.script(_with_options(frozen, options), command, recipe_file, after, order)
     if dry_run:
         print(script, end="")
         return
