@@ -1,8 +1,8 @@
 """Draws the next token from a vocabulary that is sharded over tensor ranks. No rank sees another's logits.
 
-A draw is a race (the Gumbel-max trick): first between blocks of ids, then within the block that won. Its noise is a hash
-of the row's key, the position and the id. So it is the same in every layout and batch, and rounding changes it only at
-a near tie, whereas it would move every boundary of a cumulative distribution.
+A draw is a race (the Gumbel-max trick): first between blocks of ids, then within the block that won. Its noise is a
+hash of the row's key, the position and the id. So it is the same in every layout and batch, and rounding changes it
+only at a near tie, whereas it would move every boundary of a cumulative distribution.
 Shapes: n rows, v columns of this rank's logits, b blocks of them.
 """
 

@@ -50,6 +50,13 @@ def term_charts(runs: list[Snapshot]) -> list[Chart]:
     return [_training_chart(runs, title, key) for key, title in (_TERMS | pairs).items()]
 
 
+def answer_charts(runs: list[Snapshot]) -> list[Chart]:
+    return [
+        dataclasses.replace(_training_chart(runs, "Tokens in the student's answers", "answer_tokens"), from_zero=True),
+        dataclasses.replace(_training_chart(runs, "Answers cut short", "truncated"), is_share=True),
+    ]
+
+
 def optimizer_charts(runs: list[Snapshot]) -> list[Chart]:
     return [
         _training_chart(runs, "Gradient norm, before clipping", "grad_norm"),
@@ -59,10 +66,12 @@ def optimizer_charts(runs: list[Snapshot]) -> list[Chart]:
 
 
 def runs_by_measure(runs: list[Snapshot]) -> dict[Measure, list[Snapshot]]:
+    """Those that every validation has. Scores are taken at the first and the last alone."""
     found = collections.defaultdict(list)
     for run in runs:
         for measure in measures(run.record, run.validation[-1]) if run.validation else ():
-            found[measure].append(run)
+            if not measure.of_answers:
+                found[measure].append(run)
     return found
 
 

@@ -13,6 +13,7 @@ from nemo_distill.report.charts import MOST_POINTS, Chart, draw, swatch
 from nemo_distill.report.snapshot import Snapshot, snapshots
 from nemo_distill.report.verdict import Figure, Measure, verdict
 from nemo_distill.runs.folder import RunFolder
+from nemo_distill.runs.metrics import Row
 from nemo_distill.storage import write_file
 
 _ABSENT = '<span class="absent">–</span>'
@@ -37,8 +38,13 @@ def _page(runs: list[Snapshot]) -> str:
     band = " Lines are means over neighbouring steps, and bands reach their extremes." if thinned else ""
     sections = (
         _section("Verdict", _verdict_note(runs), _tiles(runs[0]) if len(runs) == 1 else _verdicts(runs)),
+        _samples(runs),
         _differences(runs),
-        _section("Training", f"By step; the legends give the last value.{band}", _charts(curves.term_charts(runs))),
+        _section(
+            "Training",
+            f"By step; the legends give the last value.{band}",
+            _charts(curves.term_charts(runs) + curves.answer_charts(runs)),
+        ),
         _section("Validation", "On held-out data.", _charts(curves.validation_charts(runs))),
         _section("Optimizer and speed", "", _charts(curves.optimizer_charts(runs))),
         _channels(runs),
@@ -107,7 +113,10 @@ def _verdict_note(runs: list[Snapshot]) -> str:
     if len(sizes) > 1 or len({run.record.inputs.get("data.validation") for run in runs if run.validation}) > 1:
         warning = "The validation sets differ, in their rows or their packing, so the figures may not compare."
         return f"{when}. <strong>{warning}</strong>"
-    return f"{when}, on {min(sizes):,} held-out target tokens."
+    own = " Prompts alone have the student's greedy answers." if any("answers_from" in row for row in last) else ""
+    counts = {row["scored_rows"] for row in last if "scored_rows" in row}
+    scored = f" Scores are of greedy answers to {min(counts):,} prompts." if len(counts) == 1 else ""
+    return f"{when}, on {min(sizes):,} held-out target tokens.{own}{scored}"
 
 
 def _figure(figure: Figure) -> str:
@@ -135,6 +144,34 @@ def _verdicts(runs: list[Snapshot]) -> str:
             place = labels.index(label) + 1
     rows = ([escape(label), *(column.get(label, _ABSENT) for column in columns)] for label in labels)
     return _table(["", *map(_name, runs)], rows, "figures")
+
+
+def _answer(sample: Row, owner: str) -> str:
+    if owner not in sample:
+        return _ABSENT
+    marks = [f"score {sample[key]:.4g}"] if (key := f"{owner}_score") in sample else []
+    marks += [] if sample.get(f"{owner}_stopped", True) else ["cut short"]
+    return escape(sample[owner]) + (f"<small>{', '.join(marks)}</small>" if marks else "")
+
+
+def _sample_table(run: Snapshot) -> str:
+    step = run.samples[-1]["step"]
+    first = {(row["origin"], row["prompt"]): row for row in run.samples if row["step"] == 0 < step}
+    last = [row for row in run.samples if row["step"] == step]
+    earlier = [first.get((row["origin"], row["prompt"]), {}) for row in last]
+    columns = {"Prompt": ("prompt", last), "Reference": ("reference", last), "Teacher": ("teacher", last)}
+    columns |= {"Student before training": ("student", earlier), f"Student at step {step:,}": ("student", last)}
+    cells = {
+        title: [_answer(row, owner) for row in rows]
+        for title, (owner, rows) in columns.items()
+        if any(owner in row for row in rows)
+    }
+    return _table(list(cells), zip(*cells.values(), strict=True), "samples")
+
+
+def _samples(runs: list[Snapshot]) -> str:
+    tables = ((f"<h3>{_name(run)}</h3>" if len(runs) > 1 else "") + _sample_table(run) for run in runs if run.samples)
+    return _section("Samples", "Greedy answers to held-out prompts.", "".join(tables))
 
 
 def _setting(value: Any) -> str:

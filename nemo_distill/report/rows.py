@@ -72,7 +72,10 @@ def _row(source: PackedRows, row: int, length: int, tokenizer: Tokenizer) -> Ite
     size = f"{kept:,} tokens" if kept == whole else f"the first {kept:,} of {whole:,} tokens"
     is_cut = length < whole and rows.describe(np.array([row]))["kind"][0] == Kind.WHOLE
     facts = [f"{size} (truncated)" if is_cut else size]
-    if segment.class_target is None:
+    if len(rows.column("unanswered", row)):
+        facts = [f"a prompt alone, of {whole - 1:,} tokens"]
+        segment.tokens, targets = segment.tokens[:-1], np.zeros(whole - 1, bool)
+    elif segment.class_target is None:
         targets = np.append(False, segment.labels[:-1] != NO_TARGET)
         facts.append(f"{targets.sum():,} targets")
     else:

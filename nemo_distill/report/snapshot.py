@@ -22,6 +22,7 @@ class Snapshot:
     """The recipe as it is written, so that one which this release would refuse can still be shown."""
     train: list[Row]
     validation: list[Row]
+    samples: list[Row]
 
 
 def _snapshot(folder: RunFolder, index: int) -> Snapshot:
@@ -30,7 +31,8 @@ def _snapshot(folder: RunFolder, index: int) -> Snapshot:
     settings = parse_yaml(text, str(recipe))[0] or {}
     train, validation = ([row for row in rows if row["split"] == split] for split in ("train", "validation"))
     name = str(settings.get("name", folder.path.name))
-    return Snapshot(name, run_style(index), folder.path.resolve(), record, text, settings, train, validation)
+    samples = folder.samples.rows() if any(row.get("samples") for row in validation) else []
+    return Snapshot(name, run_style(index), folder.path.resolve(), record, text, settings, train, validation, samples)
 
 
 def snapshots(folders: list[RunFolder]) -> list[Snapshot]:

@@ -58,6 +58,10 @@ class Measure:
     is_share: bool = False
     convert: Callable[[float], float] = float
 
+    @property
+    def of_answers(self) -> bool:
+        return self.key in ("student_score", "student_stopped")
+
     def figure(self, before: Row, after: Row, last: Row) -> Figure:
         """The student's values in `before` and `after`, and the teacher's in `last`."""
         shown = percent if self.is_share else number
@@ -71,14 +75,19 @@ class Measure:
 
 def measures(record: Record, row: Row) -> list[Measure]:
     """Those that a validation row holds and that mean something for its task."""
-    known = [Measure("KL to the teacher", "kl"), Measure("Squared error to the teacher", "mse_to_teacher")]
+    known = [
+        Measure("Score", "student_score", "teacher_score"),
+        Measure("Answers that stop", "student_stopped", "teacher_stopped", is_share=True),
+        Measure("KL to the teacher", "kl"),
+        Measure("Squared error to the teacher", "mse_to_teacher"),
+    ]
     if record.student.num_labels:
         known += [
             Measure("Accuracy", "accuracy", "teacher_accuracy", is_share=True),
             Measure("Cross-entropy", "student_ce", "teacher_ce"),
             Measure("Squared error", "mse", "teacher_mse"),
         ]
-    else:
+    elif "answers_from" not in row:  # A model's perplexity on its own answers says nothing of their worth.
         known.append(Measure("Perplexity", "student_ce", "teacher_ce", convert=perplexity))
     if "mse_to_teacher" not in row:  # In regression, agreement is no more than having the same sign.
         known.append(Measure("Top-1 agreement", "top1_agreement", is_share=True))
@@ -97,7 +106,7 @@ def _size(record: Record) -> list[Figure]:
 def _gap_closed(before: Row, after: Row) -> list[Figure]:
     """The share of the way from the starting student to the teacher, in the first metric in which it was behind."""
     for name, key, goal in (
-        ("cross-entropy", "student_ce", after.get("teacher_ce")),
+        ("cross-entropy", "student_ce", None if "answers_from" in after else after.get("teacher_ce")),
         ("squared error", "mse", after.get("teacher_mse")),
         ("KL" + sparse_note(after.get("kl_from")), "kl", 0.0),
         ("squared error to the teacher", "mse_to_teacher", 0.0),
@@ -117,4 +126,6 @@ def verdict(record: Record, validation_rows: list[Row]) -> list[Figure]:
     last = validation_rows[-1] if validation_rows else {}
     after = {} if last is before else last
     figures = [measure.figure(before, after, last) for measure in measures(record, last)]
+    if "student_score" not in last:  # The run is under way.
+        figures[:0] = [measure.figure(before, {}, before) for measure in measures(record, before) if measure.of_answers]
     return _size(record) + figures + _gap_closed(before, after)

@@ -176,7 +176,7 @@ class TrainLoop(pl.Callback):
                 if not math.isfinite(metrics.get(name, 0)):
                     self._fail(f"validation's {name} is {metrics[name]}", updates=self.step)
             scores, samples = self.answers.report(scores=self.step in (0, self.steps))
-        self._log("validation", metrics | scores)
+        self._log("validation", metrics | scores | ({"samples": len(samples)} if samples else {}))
         for sample in samples:
             self.folder.samples.append({"step": self.step} | sample)
         return True

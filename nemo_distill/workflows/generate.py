@@ -131,7 +131,11 @@ def _answer(writer: _Writer, folder: AnswerFolder, order: Generate, ctx: Command
     plan, stores = writer.plan, [source.rows for source in writer.train.sources]
     with _model(plan, order.by, ctx) as (model, identity):
         sampling = plan.recipe.sampling.model_dump(exclude={"batch_size"})
-        settings = {"weights": (order.by, identity), "data": [rows.key for rows in stores], "end tokens": writer.ends}
+        settings: dict[str, Any] = {
+            "weights": (order.by, identity),
+            "data": [rows.key for rows in stores],
+            "end tokens": writer.ends,
+        }
         settings |= {"seed": plan.recipe.seed, "data.seq_length": plan.recipe.data.seq_length}
         folder.start(settings | {f"sampling.{name}": value for name, value in sampling.items()})
         if (done := sum(1 for _ in folder.rows())) < sum(map(len, stores)):
@@ -170,7 +174,7 @@ def _summarise(writer: _Writer, order: Generate, display: Display) -> None:
         display.say(f"{counts['copied']:,} rows have no prompt, and are copied as they are.")
     if counts["unfinished"]:
         display.warn(
-            f"{counts['unfinished']:,} answers were cut short by sampling.max_new_tokens={recipe.sampling.max_new_tokens} "
+            f"{counts['unfinished']:,} answers reached sampling.max_new_tokens={recipe.sampling.max_new_tokens} "
             f"or data.seq_length={recipe.data.seq_length}. They are marked `unfinished`, and teach no end token."
         )
     if counts["no_room"]:
