@@ -4,7 +4,7 @@
 #   nemo-distill cache recipes/document-to-adapter.yaml data.train=answers.jsonl
 #   nemo-distill run recipes/document-to-adapter.yaml data.train=answers.jsonl
 teacher:
-  weights: hf://HuggingFaceTB/SmolLM2-135M-Instruct
+  weights: hf://HuggingFaceTB/SmolLM2-360M-Instruct
   cache: {path: cache/document}
 student:
   weights: hf://HuggingFaceTB/SmolLM2-135M-Instruct

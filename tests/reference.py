@@ -39,6 +39,23 @@ def outputs(model, row, names=()):
     return logits[chosen], states, labels[chosen]
 
 
+@torch.no_grad()
+def greedy(model, prompt, limit, ends=(2,)):
+    """The new tokens, each from a pass over the whole text."""
+    answer = []
+    while len(answer) < limit and not set(answer[-1:]) & set(ends):
+        answer.append(model(torch.tensor([[*prompt, *answer]])).logits[0, -1, :VOCABULARY].argmax().item())
+    return answer
+
+
+def prompt_of(row):
+    return row["input_ids"][: next(place for place, label in enumerate(row["labels"]) if label >= 0)]
+
+
+def answered(prompt, answer):
+    return {"input_ids": [*prompt, *answer], "labels": [-100] * len(prompt) + answer}
+
+
 def with_bucket(logits, kept):
     """Log-probabilities of the kept ids, and of all others together."""
     logs = logits.log_softmax(-1)

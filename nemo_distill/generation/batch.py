@@ -19,7 +19,10 @@ from nemo_distill.generation.sampler import Sampler
 from nemo_distill.portable.documents import Documents, moved
 from nemo_distill.portable.kv_cache import Decoding, Prefill
 
-_STEPS_BETWEEN_LOOKS = 16  # On a GPU the host waits to learn which rows have finished. On a CPU that is free.
+
+def steps_between_looks(device: torch.device) -> int:
+    """On a GPU the host must wait to learn which rows have finished. On a CPU that is free."""
+    return 1 if device.type == "cpu" else 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +120,7 @@ class DecodeBatch:
 
     def decode(self) -> Tensor:
         """[requests, steps]. What follows a row's end token or its limit means nothing."""
-        between = 1 if self._step.is_cpu else _STEPS_BETWEEN_LOOKS
+        between = steps_between_looks(self._replica.device)
         for done in range(0, len(self._columns), between):
             columns = self._columns[done : done + between]
             if done:

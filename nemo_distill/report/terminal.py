@@ -15,6 +15,7 @@ from nemo_distill.runs.metrics import Row
 PLAIN_INTERVAL = 30.0  # seconds
 _VALIDATION = {"kl": "KL", "student_ce": "student CE", "teacher_ce": "teacher CE", "top1_agreement": "agreement"}
 _VALIDATION |= {"accuracy": "accuracy", "mse": "squared error", "mse_to_teacher": "squared error to teacher"}
+_VALIDATION |= {"student_score": "student's score", "teacher_score": "teacher's score"}
 
 
 def console(stderr: bool = False) -> Console:
@@ -114,6 +115,7 @@ class Display:
         step, is_first = row["step"], self._training_pace is None
         self._training_pace = self._training_pace or _Pace(step)
         detail = f"step {step}/{self._steps}  loss {row['loss']:.4f}  {row['tokens_per_second']:,.0f} tokens/s"
+        detail += f"  {row['answer_tokens']:.0f} tokens an answer" if "answer_tokens" in row else ""
         detail += self._training_pace.left(step, self._steps)
         self._bars.update(self._training, completed=step, detail=detail)
         self._plain(detail, at_once=is_first or step == self._steps)

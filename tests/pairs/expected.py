@@ -5,9 +5,9 @@ import torch.nn.functional as F
 import transformers
 
 from nemo_distill.hf.config import exported_family
-from tests import reference
+from tests import reference, tiny
 from tests.losses.reference import divergence
-from tests.pairs.inputs import BETA1, CACHED_ENTRIES, LORA, loss_of, rows_of
+from tests.pairs.inputs import BETA1, CACHED_ENTRIES, LORA, NEW_TOKENS, loss_of, rows_of
 from tests.trial import by_hf_name, unstacked
 
 
@@ -45,11 +45,30 @@ def token_losses(case, inputs, student, projections):
         if case.student == "classifier":
             found.append(_classifier_loss(student, teacher, row, number % 3, loss, projections))
             continue
+        if case.answers == "on_policy":
+            prompt, loss = reference.prompt_of(row), loss | {"lm": {}}
+            row = teacher_row = reference.answered(prompt, reference.greedy(student, prompt, NEW_TOKENS))
         found.append(reference.row_losses(student, teacher, row, loss, projections, teacher_row))
         if case.teacher == "rows":
             top, ours = inputs.top_three(case, row), reference.outputs(student, row)[0].log_softmax(1)
             found[-1] = found[-1] - (top.values.exp() * ours.gather(1, top.indices)).sum(1)
     return torch.cat(found)
+
+
+def samples(case, inputs, student):
+    """Each model's greedy answers to the rows that have a prompt."""
+    models = {"student": student}
+    if case.teacher in ("live", "nemo"):
+        models["teacher"] = load(case, inputs.model("teacher", case))
+    prompts = [reference.prompt_of(row) for _, row, _ in rows_of(case) if "labels" in row]
+    decode = tiny.tokenizer().decode
+    return [
+        {
+            owner: decode(reference.greedy(model, prompt, NEW_TOKENS)).removesuffix("</s>")
+            for owner, model in models.items()
+        }
+        for prompt in prompts
+    ]
 
 
 def for_adapters(trial, gradients):

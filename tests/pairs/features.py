@@ -17,6 +17,7 @@ FEATURES = {
     "loss": ("forward_kl", "reverse_kl", "jsd", "top_k", "dft", "hidden"),
     "data": ("ids", "text", "chat", "megatron", "context"),
     "layout": ("one", "dp2", "tp2-sp", "pp2", "pp2-interleaved", "cp2", "ep2"),
+    "answers": ("given", "on_policy"),
     "resume": ("no_stop", "same_layout", "other_layout"),
 }
 FEATURE_OF = {value: name for name, values in FEATURES.items() for value in values}
@@ -39,6 +40,10 @@ _REFUSALS = [
     (["classifier"], ["dft"], "loss.lm.dft does not apply to task"),
     (["classifier"], ["megatron"], "Megatron files hold no labels"),
     (["classifier"], ["context"], "`context` does not apply to task"),
+    (["on_policy"], [*CACHES, "rows", "no_teacher"], "train.on_policy needs a teacher that can score new text"),
+    (["on_policy"], ["classifier"], "train.on_policy does not apply to task"),
+    (["on_policy"], ["text", "megatron"], "train.on_policy answers prompts, and no training row has one"),
+    (["on_policy"], ["context"], "train.on_policy cannot show the teacher a row's `context`"),
     (DENSE, ["ep2"], "parallel.expert=2 needs a model with experts"),
 ]
 REFUSED = {frozenset(pair): words for first, second, words in _REFUSALS for pair in itertools.product(first, second)}

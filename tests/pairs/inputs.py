@@ -11,7 +11,7 @@ from tests.data.test_indexed import write_pair
 from tests.layouts import parallel
 from tests.trial import Trial
 
-BETA1, CACHED_ENTRIES, LORA = 0.5, 5, {"rank": 4, "alpha": 6}
+BETA1, CACHED_ENTRIES, NEW_TOKENS, LORA = 0.5, 5, 6, {"rank": 4, "alpha": 6}
 _EXPERTS = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 _FAMILIES = {
     "llama": {"tie_word_embeddings": True},
@@ -64,7 +64,10 @@ def rows_of(case):
 
 
 def loss_of(case):
-    return {"lm": {"weight": 0.5}} | _LOSSES[case.loss]
+    loss = {"lm": {"weight": 0.5}} | _LOSSES[case.loss]
+    if case.answers == "on_policy" and case.loss != "forward_kl":
+        return loss | {"logits": {"divergence": "reverse_kl"} | loss.get("logits", {})}
+    return loss | ({"logits": {"divergence": "forward_kl"}} if case.answers == "on_policy" else {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,7 +140,9 @@ class Inputs:
             "data": {"train": data, "validation": data, "seq_length": 80, "pack": case.data in ("chat", "context")},
             "loss": loss_of(case),
             "optim": {"lr": 0.01, "clip_grad": 0, "betas": [BETA1, 0.95]},
-            "train": train | {"accelerator": accelerator},
+            "train": train | {"accelerator": accelerator, "on_policy": float(case.answers == "on_policy")},
+            "sampling": {"max_new_tokens": NEW_TOKENS, "temperature": 0},
+            "eval": {"samples": 4 * (case.student != "classifier")},
             "parallel": parallel(case.layout, accelerator),
             "logging": {"tensorboard": False},
         }

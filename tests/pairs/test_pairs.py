@@ -1,6 +1,7 @@
 """Any two features work together and equal float64, or `check` refuses the pair by name.
 
-The second step is compared, from the export of the first, so that a resume and an export lie on the way.
+The second step is compared, from the export of the first, so that a resume and an export lie on the way. The
+samples of the last validation hold the decoder against `transformers`.
 """
 
 import re
@@ -56,3 +57,7 @@ def test_loss_and_gradients_equal_float64(inputs, tmp_path, accelerator, case):
     assert row["target_tokens"] in (len(losses), 2 * len(losses))
     assert row["loss"] == pytest.approx(losses.mean().item(), rel=1e-4)
     reference.assert_gradients_equal(row, found, wanted)
+    if case.student != "classifier":
+        last = [row for row in trial.folder.samples.rows() if row["step"] == 2]
+        written = [{owner: row[owner] for owner in ("student", "teacher") if owner in row} for row in last]
+        assert written == expected.samples(case, inputs, expected.load(case, trial.path / "hf"))
