@@ -10,7 +10,9 @@ from tests.tiny import VOCABULARY
 
 
 def load(folder, kind=transformers.AutoModelForCausalLM):
-    return kind.from_pretrained(folder, dtype=torch.float64).eval()
+    model = kind.from_pretrained(folder, dtype=torch.float64).eval()
+    model.get_input_embeddings().padding_idx = None  # A model may draw the pad token, which then learns like any other.
+    return model
 
 
 def _module(model, megatron_name):

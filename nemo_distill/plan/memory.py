@@ -120,14 +120,10 @@ def _stages(layout: Layout, precision: str, models: list[Architecture]) -> list[
     return [[_Stage(arch, layout, number, size) for arch in models] for number in range(layout.pipeline)]
 
 
-def kv_cache_size(recipe: Recipe, layout: Layout, models: list[Architecture], decoded: Sequence[Decoded]) -> int:
+def kv_cache_size(recipe: Recipe, layout: Layout, arch: Architecture, decoded: Decoded) -> int:
     """The largest that any rank holds."""
-    pairs = (
-        pair
-        for stages in _stages(layout, recipe.train.precision, models)
-        for pair in zip(stages, decoded, strict=False)
-    )
-    return round(max((stage.while_decoding(recipe, asked)["KV cache"] for stage, asked in pairs), default=0))
+    stages = _stages(layout, recipe.train.precision, [arch])
+    return round(max(stage.while_decoding(recipe, decoded)["KV cache"] for (stage,) in stages))
 
 
 def memory_by_part(

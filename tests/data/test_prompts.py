@@ -35,7 +35,7 @@ CHATS = [
     ({"conversations": SHARED[:1]}, ASKED, None),
     ({"segments": [{"label": False, "text": "q"}, {"label": True, "text": "a</s>"}]}, "q", "a</s>"),
     ({"input_ids": [80, 64, 257], "labels": [-100, 64, 257], "attention_mask": [1, 1, 1]}, "q", "a"),
-    ({"input_ids": [80, 64], "completion_mask": [0, 1]}, "q", "a"),
+    ({"input_ids": [80, 80, 64], "completion_mask": [0, 0, 1]}, "qq", "a"),
     ({"input_ids": [80], "labels": [-100]}, "q", None),
 ]
 PLAIN = [({"prompt": "q"}, "<s>q", None), ({"chosen": "q a", "rejected": "q b"}, "<s>q", " a")]

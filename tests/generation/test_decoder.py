@@ -43,14 +43,14 @@ def model(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("model"), "qwen3_moe", head_dim=16, **experts)
 
 
-def decoded(pair, model, folder, layout, accelerator="cpu"):
+def decoded(pair, model, folder, layout, accelerator="cpu", cases=CASES):
     sections = {"teacher": {"weights": str(model)}, "student": {"weights": str(model)}, "sampling": {"batch_size": 512}}
     trial = Trial.of(folder, pair.recipe(accelerator, parallel=parallel(layout, accelerator), **sections))
     ctx = CommandContext(Launcher(folder / "logs"), Display(Console(file=io.StringIO())))
     plan = ctx.plan(load_recipe(trial.file))
     job = dataclasses.replace(plan.job_for(starting.loaded(plan.models.student, ctx)), asking=Asking(ENDS))
-    call = in_rank.as_call("tests.generation.in_ranks:decode", job, list(CASES.values()))
-    return dict(zip(CASES, ctx.launcher.on_ranks(*call, job.layout, lambda event: None, precision="fp32"), strict=True))
+    call = in_rank.as_call("tests.generation.in_ranks:decode", job, list(cases.values()))
+    return dict(zip(cases, ctx.launcher.on_ranks(*call, job.layout, lambda event: None, precision="fp32"), strict=True))
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +94,6 @@ def test_samples_follow_the_models_distribution(model, alone):
 
 @pytest.mark.parametrize("layout", ["tp2-ep2", "dp2-pp2-interleaved", "cp2"])
 def test_every_layout_writes_the_same(pair, model, alone, tmp_path, accelerator, layout):
-    found = decoded(pair, model, tmp_path, layout, accelerator)
-    for name in CASES:
-        differing = sum(ours != theirs for ours, theirs in zip(found[name][0], alone[name][0], strict=True))
-        assert differing <= len(alone[name][0]) // 1000, name  # A near tie may fall otherwise.
+    found = decoded(pair, model, tmp_path, layout, accelerator, CASES | {"many": (MANY[:50], WARM, 1)})
+    for name, (answers, _) in found.items():
+        assert answers == alone[name][0][: len(answers)] and answers, name

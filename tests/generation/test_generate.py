@@ -31,7 +31,8 @@ def test_the_teachers_answers_are_data(pair, trial, tmp_path, capsys):
     def answer(model, prompt):
         return reference.greedy(reference.load(model), tiny.tokenizer()(prompt).input_ids, 5)
 
-    assert trial.command("generate", "--to", file := tmp_path / "answers.jsonl") == 0
+    file = tmp_path / "answers.jsonl"
+    assert trial.command("generate", "--to", file) == 0
     bird, decode = "<s>user\nName a bird</s>\n<s>assistant\n", tiny.tokenizer().decode
     here = answer(pair.teacher, "<s>system\nSay here</s>\n<s>user\nOù?</s>\n<s>assistant\n")
     turns, cut = [*ROWS[2]["messages"], {"role": "assistant", "content": decode(here)}], {"unfinished": True}
@@ -57,14 +58,15 @@ def test_the_teachers_answers_are_data(pair, trial, tmp_path, capsys):
 
 def test_a_kill_a_stop_and_another_layout_change_nothing(trial, tmp_path, around, capsys):
     settings = ["--by", "student", "sampling.temperature=1", "sampling.samples=3", "sampling.batch_size=3"]
-    assert trial.command("generate", "--to", whole := tmp_path / "whole.jsonl", *settings) == 0
+    whole = tmp_path / "whole.jsonl"
+    assert trial.command("generate", "--to", whole, *settings) == 0
     assert len(read(whole)) == 10 and len({json.dumps(row) for row in read(whole)}) == 10
     command = ["generate", "--to", file := tmp_path / "parts.jsonl", *settings]
     around("killed_at_the_second_write")
     assert trial.command(*command) == 1
     around(None)
     assert trial.command(*command, "train.time_limit=0.001s") == 75
-    assert "Stopped with 2 of 4 rows answered" in capsys.readouterr().err and not file.exists()
+    assert "Stopped with 2 of 5 rows answered" in capsys.readouterr().err and not file.exists()
     shard = tmp_path / ".parts.jsonl.generation" / "rows-000000000001.json"
     shard.write_text(shard.read_text().replace("[[]]", "[[[9]]]"))
     assert trial.command(*command, f"parallel={parallel('dp2')}") == 0

@@ -19,16 +19,17 @@ def batch_of(trial, step):
 
 
 @pytest.fixture
-def recipe(pair, tmp_path, accelerator):
+def recipe(pair, tmp_path):
     rows = str(tiny.write_rows(tmp_path / "rows.jsonl", [*ANSWERED, *ALONE, {"text": "Plain words."}]))
     train = {"steps": None, "epochs": 2.5, "global_batch_size": 16, "on_policy": 0.5, "save_every": 1, "eval_every": 3}
     sampling = {"max_new_tokens": 7, "samples": 2, "top_p": 0.95, "batch_size": 3}
-    return pair.recipe(accelerator, data={"train": rows, "validation": rows}, train=train, sampling=sampling, loss=LOSS)
+    return pair.recipe(data={"train": rows, "validation": rows}, train=train, sampling=sampling, loss=LOSS)
 
 
 def test_a_mixed_step(pair, recipe, tmp_path, around, accelerator, capsys):
     around("recording_batches")
-    trial = Trial.of(tmp_path, recipe | {"train": recipe["train"] | {"keep_checkpoints": 3}}).run()
+    recipe["train"] |= {"accelerator": accelerator, "keep_checkpoints": 3}
+    trial = Trial.of(tmp_path, recipe).run()
     student, teacher, rows = reference.load(pair.student), reference.load(pair.teacher), batch_of(trial, 1)
     own, data = ([row for row in rows if row["own"] == is_own] for is_own in (True, False))
     logits = {"logits": {"divergence": "reverse_kl"}}
@@ -49,7 +50,7 @@ def test_a_mixed_step(pair, recipe, tmp_path, around, accelerator, capsys):
         return tiny.tokenizer()(f"<s>user\n{question}</s>\n<s>assistant\n").input_ids
 
     held = [
-        reference.answered(rendered(row["prompt"]), tiny.tokenizer()(row["completion"]).input_ids + [2])
+        reference.answered(rendered(row["prompt"]), [*tiny.tokenizer()(row["completion"]).input_ids, 2])
         for row in ANSWERED
     ]
     held += [{"input_ids": [*tiny.tokenizer()("Plain words.").input_ids, 2]}]

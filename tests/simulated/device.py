@@ -4,6 +4,7 @@ It changes its process for good, so it is for a forked rank alone. The other ran
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import sys
@@ -35,6 +36,8 @@ class Log:
     calls: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     allocations: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     """By shape."""
+    programs: list = dataclasses.field(default_factory=list)
+    """For each call that `Watch.recording` was around: a hash of its operations, with their shapes and scalars."""
     bytes_to_host: int = 0
     peak_bytes: int = 0
 
@@ -56,6 +59,7 @@ class Watch(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.logs, self.phase = collections.defaultdict(Log), "start"
+        self._program = None
         self._live, self._storages, self._results = 0, weakref.WeakSet(), {}
 
     @property
@@ -64,6 +68,13 @@ class Watch(TorchDispatchMode):
 
     def sync(self, what):
         self.log.syncs.append(f"{what} at {_caller()}")
+
+    @contextlib.contextmanager
+    def recording(self):
+        self._program = []
+        yield
+        self.log.programs.append(hash(tuple(self._program)))
+        self._program = None
 
     def _free(self, size):
         self._live -= size
@@ -110,6 +121,8 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, _types, args=(), kwargs=None):
         kwargs, packet = kwargs or {}, func.overloadpacket
+        if self._program is not None and func.namespace != "c10d":
+            self._program.append((func, _signature(args), _signature(tuple(kwargs.items()))))
         if func.is_view:
             return func(*args, **kwargs)
         tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
@@ -122,7 +135,7 @@ class Watch(TorchDispatchMode):
         if packet is aten._to_copy and "device" in kwargs:
             self._copy(args[0], kwargs["device"] == META, kwargs.get("non_blocking"))
             if kwargs["device"] != META:  # A large one is never touched, and so takes no memory.
-                make = torch.zeros if args[0].numel() < 1000 else torch.empty
+                make = torch.empty if args[0].numel() >= 1000 and args[0].is_floating_point() else torch.zeros
                 return make(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
         elif packet is aten.copy_:
             self._copy(args[1], args[0].is_meta, any(args[2:]))
@@ -246,6 +259,8 @@ def become_gpu_rank():
             "batch_isend_irecv": lambda _: [],
             "isend": lambda **_: types.SimpleNamespace(wait=lambda: None),
             "irecv": lambda **_: types.SimpleNamespace(wait=lambda: None),
+            "send": lambda *_: None,
+            "recv": lambda *_: None,
             "barrier": lambda *_, **__: watch.sync("a barrier"),
             "all_gather_object": lambda found, own, **_: found.__setitem__(slice(None), [own] * len(found)),
             "broadcast_object_list": lambda *_, **__: None,

@@ -2,6 +2,7 @@
 
 import torch
 
+from nemo_distill.generation.sampler import Sampler
 from nemo_distill.models import distiller
 from nemo_distill.objectives import Objective
 from nemo_distill.portable import attention, layers
@@ -39,7 +40,11 @@ def blocking_copy_in_a_micro_batch():
 
 
 def mask_selects_in_a_micro_batch():
-    _before(distiller, "run_trunk", lambda _gpt, batch: batch.tokens[0][batch.is_token])
+    _before(distiller, "run_trunk", lambda _gpt, tokens, *_: tokens[tokens > 0])
+
+
+def value_read_for_a_token():
+    _before(Sampler, "__call__", lambda _self, logits, *_: logits.sum().item())
 
 
 def three_more_syncs_in_a_step():

@@ -14,10 +14,11 @@ import numpy as np
 from nemo_distill import load_recipe
 from nemo_distill.data.corpus import prepare_corpus
 from nemo_distill.data.forms import RowMaker
+from nemo_distill.data.prompts import PromptMaker
 from nemo_distill.data.tokenizer import Tokenizer
 from nemo_distill.families import FAMILIES
 from nemo_distill.plan.constraints import LayoutConstraints
-from nemo_distill.plan.job import Job
+from nemo_distill.plan.job import Asking, Job
 from nemo_distill.plan.models import ModelCheckpoint
 from nemo_distill.plan.placement import place
 from nemo_distill.plan.teacher import TeacherSpec
@@ -37,6 +38,7 @@ def _shape(family, layers, hidden, ffn, heads, groups, vocabulary, tied=False, *
 
 _GEMMA = FAMILIES["gemma3_text"].fixed | {"kv_channels": 256, "activation_func": "gelu_tanh", "rotary_base": 1e6}
 _GEMMA |= {"window_size": (511, 0), "window_attn_skip_freq": 6, "rotary_base_local": 1e4}
+_QWEN3 = {"kv_channels": 128, "qk_layernorm": True}
 MODELS = {
     "hf://google/gemma-3-4b-it": _shape("gemma3_text", 34, 2560, 10_240, 8, 4, 262_208, True, **_GEMMA),
     "hf://google/gemma-3-1b-it": _shape("gemma3_text", 26, 1152, 6912, 4, 1, 262_144, True, **_GEMMA),
@@ -45,6 +47,8 @@ MODELS = {
     "hf://meta-llama/Llama-3.2-1B": _shape("llama", 16, 2048, 8192, 32, 8, 128_256, True, scale_factor=32),
     "hf://Qwen/Qwen2.5-7B-Instruct": _shape("qwen2", 28, 3584, 18_944, 28, 4, 152_064, add_qkv_bias=True),
     "hf://Qwen/Qwen2.5-0.5B-Instruct": _shape("qwen2", 24, 896, 4864, 14, 2, 151_936, True, add_qkv_bias=True),
+    "hf://Qwen/Qwen3-8B": _shape("qwen3", 36, 4096, 12_288, 32, 8, 151_936, **_QWEN3),
+    "hf://Qwen/Qwen3-1.7B": _shape("qwen3", 28, 2048, 6144, 16, 8, 151_936, True, **_QWEN3),
     "hf://HuggingFaceTB/SmolLM2-360M": _shape("llama", 32, 960, 2560, 15, 5, 49_152, True),
     "hf://HuggingFaceTB/SmolLM2-135M": _shape("llama", 30, 576, 1536, 9, 3, 49_152, True),
 }
@@ -75,7 +79,9 @@ class Outcome:
         for phase, log in self.logs.items():
             if phase.endswith("/micro-batches"):
                 found += [f"a sync in a micro-batch: {sync}" for sync in log.syncs]
-            elif phase.startswith("step"):
+            elif phase.endswith("/token"):
+                found += [f"a sync for a token: {sync}" for sync in log.syncs]
+            elif phase.startswith("step") and not phase.endswith("/sampling"):
                 steps[phase] += log.syncs
         return found + [
             f"{len(syncs)} syncs in {step}: {syncs}" for step, syncs in steps.items() if len(syncs) > MOST_SYNCS
@@ -103,17 +109,24 @@ class SimulatedGpu:
         train.global_batch_size, train.epochs = train.micro_batch_size * layout.data * 2, None
         train.eval_every = train.save_every = 1000
         recipe.output_dir, recipe.optim.min_lr = str(self.folder / "run"), 0.0
-        sizes = [draw.randrange(length // 16, length // 2) for _ in range(40)] + [length]
+        sizes = [draw.randrange(length // 16, length // 2) for _ in range(40)] + [length] * (not train.on_policy)
         for split, counts in (("train", sizes), ("validation", [9])):
-            rows = tiny.write_rows(self.folder / f"{split}.jsonl", [{"input_ids": [5] * count} for count in counts])
+            records = [{"input_ids": [5] * count} for count in counts]
+            if train.on_policy:  # prompts alone
+                records = [record | {"labels": [-100] * len(record["input_ids"])} for record in records]
+            rows = tiny.write_rows(self.folder / f"{split}.jsonl", records)
             setattr(recipe.data, split, [recipe.data.train[0].model_copy(update={"path": str(rows)})])
         tiny.tokenizer().save_pretrained(self.folder / "tokenizer")
-        corpus = prepare_corpus(recipe.data, RowMaker(Tokenizer(self.folder / "tokenizer")), lambda *_: None)
+        tokenizer = Tokenizer(self.folder / "tokenizer")
+        maker = PromptMaker(tokenizer, recipe.data) if train.on_policy else RowMaker(tokenizer)
+        corpus = prepare_corpus(recipe.data, maker, lambda *_: None)
         spec = TeacherSpec("colocated", checkpoint=ModelCheckpoint(teacher, None, "teacher"))
         if cache := recipe.teacher.cache:
             spec = TeacherSpec("cached", cache=RandomCache(cache.entries, {"mode": cache.mode}))
         vocab_size = min(student.vocab_size, teacher.vocab_size)
-        return Job(recipe, layout, corpus, vocab_size, ModelCheckpoint(student, None, "student"), spec)
+        return Job(
+            recipe, layout, corpus, vocab_size, ModelCheckpoint(student, None, "student"), spec, asking=Asking([2])
+        )
 
     def run(self, job, rank=0, steps=1, done=0, fault=None):
         """`fault` names a function of `faults.py`, which spoils the trainer."""

@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 from megatron.core.pipeline_parallel import schedules
 
+from nemo_distill.generation.batch import DecodeBatch
 from nemo_distill.launch import rank_io
 from nemo_distill.models import checkpoint_files, weights
 from nemo_distill.runs.folder import RunFolder
@@ -72,6 +73,8 @@ def _leave_files_out(watch):
 def simulate(job, rank, done, steps, fault):
     """Gives the logs by phase: "start", "resume", "validation", "save", "step N" and "step N/micro-batches".
 
+    An on-policy step also has "step N/sampling" and, for the decode steps in that, "step N/sampling/token".
+
     `fault` names a function that spoils the trainer first.
     """
     layout = job.layout
@@ -85,7 +88,10 @@ def simulate(job, rank, done, steps, fault):
         getattr(faults, fault)()
     for name in ("forward_step", "backward_step"):
         _in_phase(watch, schedules, name, "/micro-batches")
+    DecodeBatch.step = watch.recording()(DecodeBatch.step)
     for owner, name, phase in (
+        (sources.OnPolicySource, "sequences", "/sampling"),
+        (DecodeBatch, "step", "/token"),
         (train.TrainLoop, "_validate", "validation"),
         (Checkpointer, "save", "save"),
         (Checkpointer, "commit", "save"),

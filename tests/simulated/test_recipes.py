@@ -29,7 +29,7 @@ def test_the_recipes_for_gpus_are_found():
 
 @pytest.mark.parametrize("name", FOR_GPUS)
 def test_a_recipe_for_gpus(simulated_gpu, name):
-    job = simulated_gpu.job(name)
+    job = simulated_gpu.job(name, "sampling.max_new_tokens=1", "eval.samples=0")
     for stage, rank in enumerate(each_stage(job)):
         logs = simulated_gpu.check(job, rank, steps=2).logs
         assert len(logs["step 2"].syncs) == 2
