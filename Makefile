@@ -37,11 +37,16 @@ lint: install
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ liger-kernel==0.8.7
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install --quiet --no-deps --upgrade --target $@ triton
 
+# Apart from the other peer, so that Triton is not on the ranks' path.
+.venv/trl: .venv/installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ trl==1.20.0
+
 # Ranks take huge pages, so the head does here. GSM8K=FILE gives real chat rows in place of random ones.
-bench: .venv/peers
+bench: .venv/peers .venv/trl
 	THP_MEM_ALLOC_ENABLE=1 PYTHONPATH=.venv/peers $(BIN)/python scripts/bench/head.py
 	$(BIN)/python scripts/bench/step.py
 	$(BIN)/python scripts/bench/step.py --chat $(GSM8K)
+	PYTHONPATH=.venv/trl $(BIN)/python scripts/bench/generation.py
 	$(BIN)/python scripts/bench/startup.py
 
 lock:

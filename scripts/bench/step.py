@@ -83,7 +83,7 @@ def forward_flops(folder: Path, rows: list[Row]) -> float:
     return arch.num_layers * layer + sum(2 * (len(ids) - prompt) * arch.embedding_parameters for ids, prompt in rows)
 
 
-def take_turns(contenders: dict[str, Callable[[], Any]], rounds: int, tokens: int) -> dict[str, float]:
+def take_turns(contenders: dict[str, Callable[[], Any]], rounds: int, tokens: int | None) -> dict[str, float]:
     """Prints, and gives, each one's best step."""
     seconds: dict[str, float] = {}
     peaks = {}
@@ -95,9 +95,9 @@ def take_turns(contenders: dict[str, Callable[[], Any]], rounds: int, tokens: in
             continue
         seconds[name], peaks[name] = min([*found["seconds"][1:], seconds.get(name, math.inf)]), found["peak_memory"]
         print(f"{name}: steps of {', '.join(f'{step:.2f}' for step in found['seconds'])} s", flush=True)
-    print(f"\n{'':<28}{'seconds':>9}{'tokens/s':>10}{'peak MiB':>10}")
+    print(f"\n{'':<28}{'seconds':>9}{'tokens/s' if tokens else '':>10}{'peak MiB':>10}")
     for name, step in seconds.items():
-        print(f"{name:<28}{step:>9.2f}{tokens / step:>10.0f}{peaks[name] / 2**20:>10.0f}")
+        print(f"{name:<28}{step:>9.2f}{round(tokens / step) if tokens else '':>10}{peaks[name] / 2**20:>10.0f}")
     return seconds
 
 
