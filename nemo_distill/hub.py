@@ -10,6 +10,7 @@ from nemo_distill.storage import digest, home, write_file, write_json
 
 HUB = "hf://"
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_SAFETENSORS, _PICKLES = ["model*.safetensors"], ["pytorch_model*.bin"]
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
@@ -27,8 +28,13 @@ def local_folder(location: str, key: str, weights: bool = False) -> Path:
     if not weights:
         return settings
     # A snapshot is named for its commit, so the weights belong to the settings that were read.
-    folder = _fetch(location, key, ["model*.safetensors"], revision=settings.name)
-    return folder if any(folder.glob("*.safetensors")) else _fetch(location, key, ["pytorch_model*.bin"], settings.name)
+    for patterns in (_SAFETENSORS, _PICKLES):
+        if _files_in(folder := _fetch(location, key, patterns, revision=settings.name), patterns):
+            return folder
+    raise BadInput(
+        f"{key}: cannot get the weights of {location}; check that it has model.safetensors or pytorch_model.bin, "
+        "or run `nemo-distill prepare` where there is a network"
+    )
 
 
 def _files_in(folder: Path, patterns: list[str]) -> list[str]:
@@ -59,14 +65,17 @@ def _fetch(location: str, key: str, patterns: list[str], revision: str | None) -
     if memo.exists() and re.fullmatch("[0-9a-f]{40}", (noted := Path(memo.read_text(errors="replace"))).name):
         earlier = noted
         try:
-            names, is_known = json.loads(listed.read_bytes()), True
+            names = json.loads(listed.read_bytes())
+            is_known = bool(names or _files_in(earlier, _SAFETENSORS + _PICKLES))  # None may mean a failed download.
         except (OSError, ValueError):  # An earlier release kept no list. Its settings must still need no network.
             names = _files_in(earlier, patterns)
             is_known = bool(names) and patterns == _SETTINGS
         if is_known and earlier.is_dir() and all((earlier / name).exists() for name in names):
             return earlier
     folder = _download(location, key, patterns, [earlier.name, revision] if earlier else [revision])
-    # With no network, the download gives whatever is left in the cache.
+    # With no network, or from a mirror that serves branches alone, the download gives whatever is left in the cache.
+    if not _files_in(folder, patterns) or not all((folder / name).exists() for name in names):
+        _download(location, key, patterns, [split_revision(location)[1]])  # At the same commit, it fills `folder`.
     if earlier and earlier.name == folder.name and (gone := [name for name in names if not (folder / name).exists()]):
         raise BadInput(
             f"{key}: {listing(gone)} of {location} have gone from {folder}, and cannot be fetched again here; "

@@ -6,7 +6,7 @@ import json
 import shutil
 import threading
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 
 from nemo_distill.errors import BadInput
@@ -27,7 +27,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
             body = json.dumps(
                 {"id": "org/model", "sha": commit, "siblings": [{"rfilename": f} for f in FILES]}
             ).encode()
-        self.send_response(200)
+        self.send_response(404 if self.server.branches_alone and f"/revision/{commit}" in self.path else 200)
         for header in {
             "X-Repo-Commit": commit,
             "ETag": hashlib.sha1(body).hexdigest(),
@@ -48,6 +48,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.main, server.requests, address = FIRST, 0, f"http://127.0.0.1:{server.server_port}"
+        server.branches_alone = False
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         settings = {"ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": False}
         for name, value in (settings | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": True}).items():
@@ -98,3 +99,14 @@ def test_without_a_network_a_purged_file_is_named(hub):
     for _ in range(2):
         with pytest.raises(BadInput, match=r"tokenizer\.json of hf://org/model .* where there is a network"):
             _fetch()
+
+
+def test_a_mirror_that_serves_branches_alone_gives_the_weights_of_the_settings_commit_or_none(hub):
+    hub.branches_alone = True
+    local_folder("hf://org/model", "teacher.weights")
+    hub.main = SECOND
+    with pytest.raises(BadInput, match="cannot get the weights of hf://org/model"):
+        _fetch()
+    hub.main = FIRST  # The failure is not remembered.
+    PURGES["a link"](_fetch())
+    assert [(_fetch() / name).read_text() for name in FILES] == [f"{FIRST} {name}" for name in FILES]
