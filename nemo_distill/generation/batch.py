@@ -18,6 +18,7 @@ from nemo_distill.generation.replica import Replica
 from nemo_distill.generation.sampler import Sampler
 from nemo_distill.portable.documents import Documents, moved
 from nemo_distill.portable.kv_cache import Decoding, Prefill
+from nemo_distill.portable.plain_linears import plain_linears
 
 
 def steps_between_looks(device: torch.device) -> int:
@@ -118,6 +119,7 @@ class DecodeBatch:
             self._rows = [self._rows[slot] for slot in order]
             self._state = self._state[:, moved(np.array(order, np.int64), self._replica.device)]
 
+    @plain_linears()
     def decode(self) -> Tensor:
         """[requests, steps]. What follows a row's end token or its limit means nothing."""
         between = steps_between_looks(self._replica.device)

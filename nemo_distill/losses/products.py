@@ -1,4 +1,4 @@
-"""The head's matrix products, in the fastest form that each device has.
+"""The matrix products of the head and of decoding, in the fastest form that each device has.
 
 Shapes: n tokens, v rows of an output layer, h the hidden size.
 """
@@ -7,10 +7,12 @@ import functools
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_distill.arithmetic import round_up
 
+_FEW = range(3, 33)  # tokens
 _BLOCK = 384  # rows of an output layer for each thread; in fp32 they stay in a CPU's cache
 
 
@@ -39,8 +41,25 @@ def _blocks(layer_vh: Tensor, logits_nv: Tensor) -> Iterator[tuple[Tensor, Tenso
     return zip(layer_vh.split(rows), logits_nv.split(rows, 1), strict=True)
 
 
+def _are_few(hidden: Tensor) -> bool:
+    return hidden.dtype == torch.float32 and hidden.is_cpu and hidden.numel() // hidden.shape[-1] in _FEW
+
+
+def few_token_product(hidden: Tensor, weight_vh: Tensor) -> Tensor:
+    """`F.linear`. For a few tokens in fp32, a CPU takes a third less time with the weight on the left."""
+    if not _are_few(hidden):
+        return F.linear(hidden, weight_vh)
+    tokens = len(hidden_nh := hidden.flatten(0, -2))
+    if tokens > 8 and tokens % 8:  # The kernels for such a remainder take up to twice as long.
+        hidden_nh = F.pad(hidden_nh, (0, 0, 0, -tokens % 8))
+    return (weight_vh @ hidden_nh.T).T[:tokens].contiguous().view(*hidden.shape[:-1], -1)
+
+
 def write_logits(logits_nv: Tensor, hidden_nh: Tensor, weight_vh: Tensor) -> None:
     hidden_nh = hidden_nh.to(logits_nv.dtype)
+    if weight_vh.dtype == hidden_nh.dtype and _are_few(hidden_nh):
+        logits_nv.copy_(few_token_product(hidden_nh, weight_vh))
+        return
     # For a chunk's few tokens, a CPU's fp32 product is a quarter faster in blocks than over the whole vocabulary.
     if weight_vh.dtype == logits_nv.dtype and not (logits_nv.is_cpu and logits_nv.dtype == torch.float32):
         torch.mm(hidden_nh, weight_vh.T, out=logits_nv)

@@ -45,6 +45,8 @@ class _Rope(torch.autograd.Function):
 
 def apply_rope(heads_tad: Tensor, table: Tensor) -> Tensor:
     """`table` is one of `Rope.tables`."""
+    if not heads_tad.requires_grad:  # In a decode step, autograd's wrapper would take as long as the work.
+        return _run(_rope, heads_tad, *table, False)
     rotated: Tensor = _Rope.apply(heads_tad, table)
     return rotated
 
@@ -76,6 +78,8 @@ class _Swiglu(torch.autograd.Function):
 def swiglu(both: Tensor, bias: Tensor | None, *_: Any) -> Tensor:
     """Megatron's `bias_swiglu_impl`: [t, 1, f] from the gate and the up projection side by side."""
     both = both if bias is None else both + bias
+    if not (both.requires_grad or _is_compiled(both)):
+        return _swiglu(both)
     result: Tensor = _Swiglu.apply(both.flatten(0, -2))
     return result.view(*both.shape[:-1], -1)
 

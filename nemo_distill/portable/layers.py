@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+import torch
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer.attention import SelfAttention
@@ -72,10 +73,12 @@ class PackedSelfAttention(SelfAttention):
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, table: Tensor | None, documents: Documents | Decoding
     ) -> Any:
+        if isinstance(documents, Decoding):
+            if table is not None:  # With so few tokens, each operation costs the same whatever its size.
+                query, key = apply_rope(torch.cat([query, key], 1), table).tensor_split([query.shape[1]], 1)
+            return documents.attend(self.layer_number - 1, query, key, value)
         if table is not None:
             query, key = apply_rope(query, table), apply_rope(key, table)
-        if isinstance(documents, Decoding):
-            return documents.attend(self.layer_number - 1, query, key, value)
         if documents.prefill:
             documents.prefill.keep(self.layer_number - 1, key, value)
         options = {"attn_mask_type": self.attn_mask_type, "packed_seq_params": documents}
