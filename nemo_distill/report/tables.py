@@ -27,7 +27,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers:
 
 def print_facts(facts: Iterable[tuple[str, object]]) -> None:
     for name, value in facts:
-        console().print(printable(f"{name:<20}{value}"))
+        console().print(printable(f"{name:<19} {value}"))
 
 
 def print_results(folder: Path) -> None:

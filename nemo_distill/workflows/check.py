@@ -63,7 +63,7 @@ def _facts(plan: Plan, memory: MemoryCheck) -> Iterator[tuple[str, object]]:
     for owner, arch, decoded in zip(plan.constraints.models, plan.resident, plan.decoded, strict=False):
         if size := kv_cache_size(recipe, plan.layout, arch, decoded):
             rows = f"{decoded.slots(recipe, plan.layout)} rows of up to {decoded.tokens:,} tokens"
-            yield f"KV cache of the {owner}", f"{in_units(size)} on a rank while it decodes: {rows}"
+            yield f"{owner.title()}'s KV cache", f"{in_units(size)} on a rank while it decodes: {rows}"
     parts, assumed = plan.memory(), "" if memory.is_known else " (a GPU of 80 GiB is assumed)"
     needed, usable = in_units(sum(parts.values())), in_units(memory.capacity(plan.layout))
     yield "Memory of a rank", f"{needed} of {usable} usable{assumed}"

@@ -88,7 +88,7 @@ class Bench:
 
     def on_a_rank(self, function: str, *arguments: object) -> Any:
         name = f"generation_peers:{function}"
-        return self.launcher.on_ranks(name, arguments, self.job.layout, print, precision=self.precision)
+        return self.launcher.on_ranks(name, arguments, self.job.layout, lambda _: None, precision=self.precision)
 
     def decoding(self) -> None:
         most, count = self.given.tokens, len(PROMPTS)

@@ -91,7 +91,8 @@ def test_refusals(recipe, tmp_path, capsys, override, message):
 def test_check_counts_the_cache_and_data_shows_prompts_alone(recipe, tmp_path, capsys):
     trial = Trial.of(tmp_path, recipe)
     assert trial.command("check") == 0
-    # The teacher: keys and values of 5 layers, 2 heads of 12, in fp32, for 3 rows of 46 + 7 tokens.
-    assert f"{2 * 5 * 2 * 12 * 4 * 3 * 53 / 1024:.1f} KiB on a rank while it decodes: 3 rows" in capsys.readouterr().out
+    # The teacher: keys and values of 5 layers, 2 heads of 12, in fp32, for 3 rows of 45 + 7 tokens.
+    size = f"{2 * 5 * 2 * 12 * 4 * 3 * 52 / 1024:.1f} KiB"
+    assert f"Teacher's KV cache  {size} on a rank while it decodes: 3 rows" in capsys.readouterr().out
     assert trial.command("data", "--show", 8) == 0
     assert "rows.jsonl:6: a prompt alone, of 45 tokens" in capsys.readouterr().out
