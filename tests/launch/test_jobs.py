@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 
+from tests import tiny
 from tests.launch.processes import meanwhile, ranks_of, steps_done, until
 from tests.launch.runs import ENDLESS, STEPS, assert_equal_but_for_rounding, assert_identical, recipe_of
 from tests.trial import Trial
@@ -160,3 +161,16 @@ def test_a_job_asks_for_no_more_than_the_nodes_have(slurm, pair, tmp_path, capsy
     for devices, cpus, memory in ((1, "4", "13G"), (2, "8", "15200M")):  # A GPU's share is 4 CPUs.
         job = submit(trial, capsys, "train.accelerator=gpu", f"parallel.devices={devices}")
         assert [slurm.show(job, field) for field in ("numcpus", "minmemory")] == [cpus, memory]
+
+
+def test_generate_on_two_nodes_writes_what_one_process_does(slurm, pair, tmp_path, capsys):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "p" * count} for count in range(1, 6)])
+    sections = {"data": {"train": str(rows)}, "sampling": {"max_new_tokens": 5, "samples": 2, "batch_size": 2}}
+    trial, here, there = (
+        Trial.of(tmp_path, recipe_of(pair, 1, **sections)),
+        tmp_path / "a.jsonl",
+        tmp_path / "b c.jsonl",
+    )
+    assert trial.command("generate", "--to", here, "parallel.devices=1") == 0
+    job = submit(trial, capsys, "--command", "generate", "--to", there, "--wait", "parallel={nodes: 2, devices: 1}")
+    assert "wrote 10 answers to 5 prompts" in log_of(trial, job) and there.read_text() == here.read_text()
