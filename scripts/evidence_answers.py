@@ -2,7 +2,7 @@
 
     python scripts/evidence_answers.py --to FOLDER
 
-A row is `07+12+03+15+09+11=` and `07,19,22,37,46,57`, a token a character. The teacher is trained first, on many rows.
+A row is `07+02+03+05+09+01=` and `07,09,12,17,26,27`, a token a character. The teacher is trained first, on many rows.
 For each seed a smaller student is fine-tuned briefly on a few rows, and each method goes on from it for equal steps,
 at each of two learning rates. The teacher stops short of perfect, or its answers would be the rows' own.
 A run that is finished is not repeated, so the script can be stopped and started again.
@@ -31,11 +31,11 @@ FINE_TUNING = {"loss": {"logits": {"weight": 0}, "lm": {"weight": 1}}}
 
 def write_rows(folder: Path, counts: dict[str, int]) -> None:
     """A file for each name. No prompt is in two of them, and those of `prompts` have no answers."""
-    numbers = iter(random.Random(0).sample(range(16**TERMS), sum(counts.values())))
+    numbers = iter(random.Random(0).sample(range(9**TERMS), sum(counts.values())))
     for name, count in counts.items():
         with (folder / f"{name}.jsonl").open("w") as file:
             for number in itertools.islice(numbers, count):
-                terms = [1 + int(digit, 16) for digit in f"{number:0{TERMS}x}"]
+                terms = [1 + number // 9**place % 9 for place in range(TERMS)]
                 row = {"prompt": "+".join(f"{term:02}" for term in terms) + "="}
                 if name != "prompts":
                     row["completion"] = ",".join(f"{total:02}" for total in itertools.accumulate(terms))
@@ -49,8 +49,9 @@ def untrained(folder: Path, layers: int, width: int, seed: int) -> Path:
         characters.decoder = tokenizers.decoders.Fuse()
         sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": 2 * width}
         sizes |= {"num_attention_heads": 4, "max_position_embeddings": 64, "vocab_size": len(vocabulary)}
+        others = {"initializer_range": 0.03, "bos_token_id": 0, "eos_token_id": 0}
         transformers.set_seed(seed)
-        model: Any = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, bos_token_id=0, eos_token_id=0))
+        model: Any = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **others))
         model.save_pretrained(draft := folder.with_suffix(".partial"))
         transformers.PreTrainedTokenizerFast(tokenizer_object=characters, eos_token="</s>").save_pretrained(draft)
         draft.rename(folder)
@@ -89,7 +90,7 @@ def summary(scores: list[float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--to", type=Path, required=True)
-    defaults = {"seeds": 3, "rows": 256, "teacher-steps": 500, "first-steps": 300, "steps": 300}
+    defaults = {"seeds": 3, "rows": 256, "teacher-steps": 600, "first-steps": 400, "steps": 200}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()

@@ -65,6 +65,9 @@ def import_stack(cpu: bool, layers: str = "auto") -> None:
     if cpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large tensors get huge pages, and far fewer faults.
+        # oneDNN keeps a bf16 kernel of about 1 MiB for each of 1,024 shapes, and rows of any length bring that many.
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(name, "128")
     else:
         _require_cuda()
     _import_transformer_engine("portable" if cpu else layers)
