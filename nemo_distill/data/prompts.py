@@ -29,7 +29,7 @@ class Asked:
     reference: str | None
     """The row's own answer. None for a prompt alone."""
     wording: Plain | Segments | Conversation | None
-    """What the prompt says. None for a row of ids."""
+    """What the prompt says. None where only ids can say it."""
 
 
 def _split_turns(turns: list[Turn]) -> tuple[list[Turn], str | None] | None:
@@ -81,7 +81,9 @@ class PromptMaker(RowMaker):
             return [None]
         said, reference = found
         teachers = self._tokens(said, context, reading) if context else None
-        return [Asked(self._tokens(said, "", reading), teachers, reference, said)]
+        # A plain text that came back as `prompt` and answer would be put into the chat template.
+        wording = None if isinstance(said, Plain) and self.tokenizer.has_template else said
+        return [Asked(self._tokens(said, "", reading), teachers, reference, wording)]
 
     def as_content(self, asked: Asked, written: str) -> str:
         """The content of the turn that the chat template renders as a prompt and the `written` text after it.
@@ -96,6 +98,13 @@ class PromptMaker(RowMaker):
         if prompted.startswith(before):
             return prompted[len(before) :] + written
         return written.removeprefix(before[len(prompted) :]) if before.startswith(prompted) else written
+
+    def would_garble(self, asked: Asked, content: str) -> bool:
+        """Whether the template would take reasoning that is not closed for an answer, and put other reasoning first."""
+        if not isinstance(asked.wording, Conversation) or "<think>" not in content or "</think>" in content:
+            return False
+        turns = [_QUESTION, {"role": "assistant", "content": content}]
+        return "</think>" in self._template.render(turns, self._template.arguments | asked.wording.arguments)
 
     def _asked_in_ids(self, given: Labelled, context: str, reading: Reading) -> Asked | None:
         if not (given.has_prompt and (first := _first_target(given))):

@@ -10,9 +10,9 @@ from nemo_distill.data.rows import NO_TARGET
 from nemo_distill.data.turns import role_name
 from nemo_distill.data.wording import ANSWERS, CONVERSATIONS, PROMPTS, Plain, Segments, form_of, is_answer
 
-# These describe the old answer, or its tokens.
-_STALE = {"text", "unfinished", "logprobs_indices", "logprobs_vals", "labels", "attention_mask", "position_ids"}
-_STALE |= {"seq_lengths", "seq_start_id", "answer_start_idx", "length", "token_type_ids"}
+_OF_OLD_ANSWER = {"unfinished", "logprobs_indices", "logprobs_vals"}
+_OF_OLD_IDS = {"labels", "attention_mask", "position_ids", "seq_lengths", "seq_start_id", "answer_start_idx"}
+_OF_OLD_IDS |= {"length", "token_type_ids", *ANSWERS}
 _ANSWER_BESIDE = {"prompt": "completion", "instruction": "output", "input": "output", "query": "response"}
 _IS_TURNS = re.compile(r'\s*\[?\s*{\s*"(role|from|content|value)"')
 
@@ -86,8 +86,9 @@ def _fields(reading: Reading, asked: Asked, answer: Answer) -> Record:
 
 def with_fields(record: Record, reading: Reading, fields: Record) -> Record:
     """The record with these row fields, and without what described its old answer."""
-    stale = {name for name in reading.record if name in _STALE or name in ANSWERS}
-    stale |= {name for name in reading.record if TARGET_MASK.fullmatch(name) and "input_ids" in fields}
+    stale = _OF_OLD_ANSWER & reading.record.keys()
+    if "input_ids" in fields:
+        stale |= {name for name in reading.record if name in _OF_OLD_IDS or TARGET_MASK.fullmatch(name)}
     stale |= {"loss_scale"} if isinstance(list_from_json(reading.peek("loss_scale")), list) else set()
     written, new = {column_name(name): name for name in record}, dict(record)
     for name, value in (dict.fromkeys(stale) | fields).items():
@@ -100,5 +101,7 @@ def with_fields(record: Record, reading: Reading, fields: Record) -> Record:
 
 
 def with_answer(record: Record, reading: Reading, asked: Asked, answer: Answer) -> Record:
-    mark = {"unfinished": True} if answer.end is None else {}
+    mark: Record = {"unfinished": True} if answer.end is None else {}
+    if asked.reference and asked.reference in str(reading.peek("text") or ""):  # It is the row, rendered.
+        mark["text"] = None
     return with_fields(record, reading, _fields(reading, asked, answer) | mark)

@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 from nemo_distill.errors import BadInput
 from nemo_distill.recipe.comparison import input_paths
 from nemo_distill.recipe.data import Source
+from nemo_distill.recipe.loss import Logits
 from nemo_distill.recipe.schema import Recipe
 from nemo_distill.recipe.values import RESOLVED, CommandLineText, Section
 from nemo_distill.recipe.yaml_file import KeyPath, parse_yaml, read_mapping
@@ -71,7 +72,10 @@ def _load(file: Path, overrides: Sequence[str], context: dict[str, Any], moved: 
 
 def checked_again(recipe: Recipe) -> Recipe:
     """A copy of a recipe that a program may have assigned to. Relative paths are read as an override's would be."""
-    return _validated(recipe.model_dump(warnings=False), RESOLVED, {}, "recipe")
+    document, logits = recipe.model_dump(warnings=False), getattr(recipe.loss, "logits", None)
+    if isinstance(logits, Logits) and "divergence" not in logits.model_fields_set:  # Its default follows on_policy.
+        del document["loss"]["logits"]["divergence"]
+    return _validated(document, RESOLVED, {}, "recipe")
 
 
 def _validated(document: dict[str, Any], context: dict[str, Any], places: dict[KeyPath, str], origin: str) -> Recipe:

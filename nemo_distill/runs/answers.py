@@ -72,6 +72,7 @@ class AnswerFolder:
 
     def publish(self, draft: Path) -> None:
         """Give a written file the output's name. Whenever this is interrupted, the output is known as ours."""
+        self.require_own_output()
         record = self._record()
         write_json(self._record_file, record | {"outputs": [*record.get("outputs", ())[-8:], digest_files([draft])]})
         draft.replace(self.output)

@@ -83,6 +83,9 @@ class _Writer:
                 asked = self._maker.asked(origin.reading())
                 if len(asked) > len(origin.rows):
                     asked = list(itertools.compress(asked, origin.stored(self._maker)))
+                stored = [packed.rows.column("prompt", row).tolist() for row in origin.rows]
+                if stored != [one.prompt.tolist() if one else [] for one in asked]:
+                    raise BadInput(f"{origin} has changed since it was read; restore it, and run the command again")
                 yield origin, packed.rows, asked
 
     def require_references(self) -> None:
@@ -124,7 +127,10 @@ class _Writer:
                     continue
             self.counts["kept"] += 1
             answer = Answer(tokens, self._maker.as_content(asked, text), end)
-            yield with_answer(origin.record, origin.reading(), asked, answer)
+            if self._maker.would_garble(asked, answer.text):
+                self.counts["in_reasoning"] += 1
+            else:
+                yield with_answer(origin.record, origin.reading(), asked, answer)
 
 
 def _answer(writer: _Writer, folder: AnswerFolder, order: Generate, ctx: CommandContext, until: float) -> None:
@@ -177,10 +183,16 @@ def _summarise(writer: _Writer, order: Generate, display: Display) -> None:
             f"{counts['unfinished']:,} answers reached sampling.max_new_tokens={recipe.sampling.max_new_tokens} "
             f"or data.seq_length={recipe.data.seq_length}. They are marked `unfinished`, and teach no end token."
         )
+    if counts["in_reasoning"]:
+        display.warn(
+            f"{counts['in_reasoning']:,} answers end inside their reasoning, which the chat template cannot write, and "
+            "are left out; raise sampling.max_new_tokens."
+        )
     if counts["no_room"]:
         display.warn(f"{counts['no_room']:,} prompts leave no room for an answer, and are left out.")
-    override = "data.train.0.path" if len(recipe.data.train) == 1 else "data.train"
-    display.say(f"To train on them: {shlex.quote(f'{override}={order.to}')}")
+    columns = recipe.data.train[0].model_dump(include={"fields", "ignore"}, exclude_defaults=True)
+    source = json.dumps({"path": str(order.to)} | columns, ensure_ascii=False) if columns else order.to
+    display.say(f"To train on them: {shlex.quote(f'data.train={source}')}")
 
 
 def generate(recipe: Recipe, order: Generate) -> None:

@@ -84,6 +84,9 @@ def test_a_row_without_a_prompt(chat, record):
 def test_the_columns_stay_those_of_the_file(chat):
     record, fields = {"Question": "q", "gold": "a", "id": 3}, {"prompt": "question", "completion": "gold"}
     assert rewritten(chat, record, "new", fields=fields) == record | {"gold": "new"}
+    record = {"prompt": "q", "completion": "old", "output": "gold", "length": "short", "text": "a source"}
+    assert rewritten(chat, record, "new") == record | {"completion": "new"}
+    assert "text" not in rewritten(chat, record | {"text": "q old"}, "new")
     assert rewritten(chat, {"conversations": SHARED[:1]}, "a") == {"conversations": SHARED}
 
 
@@ -95,6 +98,19 @@ def test_what_a_template_writes_before_an_answer_stands_once(tmp_path, before, o
     tokenizer = byte_tokenizer(tmp_path, template.replace("<s>assistant\n", f"<s>assistant\n{opening}"))
     row = row_of(tokenizer, rewritten(tokenizer, {"prompt": "q"}, written))
     assert tokenizer.pretrained.decode(row.columns["tokens"]) == f"{ASKED}{opening}{written}</s>\n"
+
+
+def test_a_plain_pair_stays_outside_the_chat_template(chat):
+    new = rewritten(chat, {"chosen": "H: q A: yes", "rejected": "H: q A: no"}, " new")
+    assert marked(chat, row_of(chat, new)) == "H: q A:« new</s>»"
+
+
+def test_open_reasoning_is_known_where_a_template_would_garble_it(chat, tmp_path):
+    closing = "{{ '<think></think>' if m.role == 'assistant' and '</think>' not in m.content }}{{ m.content }}"
+    thinking = byte_tokenizer(tmp_path, tiny.TEMPLATE.replace("{{ m.content }}", closing))
+    for tokenizer, expected in ((chat, [False] * 3), (thinking, [True, False, False])):
+        maker, asked = PromptMaker(tokenizer, Data(train="f")), asked_in(tokenizer, {"prompt": "q"})[0]
+        assert [maker.would_garble(asked, text) for text in ("<think>so", "<think>so</think>a", "a")] == expected
 
 
 def test_a_sources_context_is_that_of_the_rows_without_one(tmp_path):

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests import reference, tiny
+from tests.launch.processes import meanwhile
 from tests.layouts import parallel
 from tests.trial import Trial
 
@@ -99,3 +100,15 @@ def test_submit_hands_on_its_options(trial, tmp_path, capsys):
     script = capsys.readouterr().out
     assert f"--to '{tmp_path}/out/a b.jsonl' --by student --keep all" in script
     assert f"ls '{tmp_path}/out/.a b.jsonl.generation'" in script and f"{tmp_path}/out:{tmp_path}/out" in script
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("rows.jsonl", "rows.jsonl:1 has changed"), ("a.jsonl", "what `generate` did not write")]
+)
+def test_a_file_that_changes_meanwhile_is_noticed(trial, tmp_path, capsys, name, message):
+    def change():
+        return tiny.write_rows(tmp_path / name, [{"prompt": "Another"}, *ROWS[1:]]).read_text()
+
+    with meanwhile(change, when=(tmp_path / ".a.jsonl.generation" / "logs").exists) as results:
+        assert trial.command("generate", "--to", tmp_path / "a.jsonl") == 2
+    assert message in capsys.readouterr().err and [(tmp_path / name).read_text()] == results

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from nemo_distill.recipe.loading import checked_again, load_recipe
 from tests import reference, tiny
 from tests.layouts import parallel
 from tests.trial import Trial
@@ -96,3 +97,11 @@ def test_check_counts_the_cache_and_data_shows_prompts_alone(recipe, tmp_path, c
     assert f"Teacher's KV cache  {size} on a rank while it decodes: 3 rows" in capsys.readouterr().out
     assert trial.command("data", "--show", 8) == 0
     assert "rows.jsonl:6: a prompt alone, of 45 tokens" in capsys.readouterr().out
+
+
+def test_the_default_divergence_follows_an_assignment(pair, tmp_path):
+    recipe = load_recipe(Trial.of(tmp_path, pair.recipe()).file)
+    recipe.train.on_policy = 1
+    assert checked_again(recipe).loss.logits.divergence == "reverse_kl"
+    recipe.loss.logits.divergence = "forward_kl"
+    assert checked_again(recipe).loss.logits.divergence == "forward_kl"
