@@ -4,7 +4,7 @@
 
 A row is `07+02+03+05+09+01=` and `07,09,12,17,26,27`, a token a character. The teacher is trained first, on many rows.
 For each seed a smaller student is fine-tuned briefly on a few rows, and each method goes on from it for equal steps,
-at each of two learning rates. The teacher stops short of perfect, or its answers would be the rows' own.
+at each of two learning rates.
 A run that is finished is not repeated, so the script can be stopped and started again.
 """
 
@@ -108,6 +108,8 @@ def main() -> None:
         methods["Fine-tuning on the teacher's answers", f"answered-{rows}"] = FINE_TUNING
         methods["Distillation", answered] = teacher
         methods["On-policy distillation", rows] = teacher | {"on_policy": 1}
+    forward = {"on_policy": 1, "loss": {"logits": {"divergence": "forward_kl"}}}
+    methods["Forward KL, on-policy", "prompts"] = teacher | forward
     for seed in range(1, given.seeds + 1):
         small = untrained(folder / f"untrained-{seed}", 2, 64, seed)
         start, score = study.trained(f"start-{seed}", small, "rows", given.first_steps, seed=seed, **FINE_TUNING)

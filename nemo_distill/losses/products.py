@@ -33,7 +33,10 @@ def logits_dtype(hidden: Tensor) -> torch.dtype:
 def logits_buffer(like: Tensor, tokens: int, width: int, dtype: torch.dtype) -> Tensor:
     """On CPU, rows that lie a large power of two apart evict each other from the cache, so they get a gap."""
     stride = round_up(width, 64) + 32 if like.is_cpu else width
-    return like.new_empty(tokens, stride, dtype=dtype)[:, :width]
+    whole = like.new_empty(tokens, stride, dtype=dtype)
+    if stride > width:  # AMX reads past a row's end and multiplies that by 0, which would keep a NaN.
+        whole[:, width:] = 0
+    return whole[:, :width]
 
 
 def _blocks(layer_vh: Tensor, logits_nv: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -174,6 +174,18 @@ def test_a_bf16_teacher_close_to_the_student(divergence, distance, device, bf16_
     assert all(found[name].abs().max() < (1 if distance else 1e-4) for name in ("student_hidden", "student_weight"))
 
 
+@pytest.mark.parametrize("chunk_size", [None, 23])
+def test_no_product_reads_memory_that_was_never_written(chunk_size, bf16_products):
+    generator = torch.Generator().manual_seed(0)
+    tensors = [torch.randn(size, 16, generator=generator).bfloat16() for size in (64, 500, 64, 500)]
+    torch.use_deterministic_algorithms(True)  # It fills new memory with NaN.
+    try:
+        found = ours(dict(zip(layers(), tensors, strict=True)) | {"chunk_size": chunk_size}, "cpu")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert found["student_hidden"].isfinite().all() and found["student_weight"].isfinite().all()
+
+
 def test_autocast_and_inference_mode_change_nothing(device):
     case = with_targets(layers(), "bucket")
     with torch.autocast(device, torch.bfloat16):
