@@ -11,6 +11,7 @@ from nemo_distill.storage import digest, home, write_file, write_json
 HUB = "hf://"
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _SAFETENSORS, _PICKLES = ["model*.safetensors"], ["pytorch_model*.bin"]
+_ADAPTER = ["adapter_model.safetensors", "adapter_model.bin"]
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
@@ -18,8 +19,11 @@ def split_revision(name: str) -> tuple[str, str | None]:
     return repository, revision or None
 
 
-def local_folder(location: str, key: str, weights: bool = False) -> Path:
-    """The folder at `location`, which the recipe's `key` gave. From the hub, weights come only if asked for."""
+def local_folder(location: str, key: str, weights: bool = False, adapter: bool = False) -> Path:
+    """The folder at `location`, which the recipe's `key` gave. From the hub, weights come only if asked for.
+
+    Those of an `adapter` are PEFT's.
+    """
     if not location.startswith(HUB):
         if not Path(location).is_dir():
             raise BadInput(f"{key}: {location} is not a folder; for a model on the hub, write {HUB}org/model")
@@ -28,7 +32,7 @@ def local_folder(location: str, key: str, weights: bool = False) -> Path:
     if not weights:
         return settings
     # A snapshot is named for its commit, so the weights belong to the settings that were read.
-    for patterns in (_SAFETENSORS, _PICKLES):
+    for patterns in (_ADAPTER,) if adapter else (_SAFETENSORS, _PICKLES):
         if _files_in(folder := _fetch(location, key, patterns, revision=settings.name), patterns):
             return folder
     raise BadInput(

@@ -16,6 +16,9 @@ def load(folder, kind=transformers.AutoModelForCausalLM):
 
 
 def _module(model, megatron_name):
+    if not megatron_name.startswith(("decoder", "embedding")):  # It is that of transformers already.
+        return model.get_submodule(megatron_name)
+    megatron_name = "decoder.final_layernorm" if megatron_name == "decoder" else megatron_name
     if model.config.model_type == "gpt2":
         ends = {"embedding": "drop", "decoder.final_layernorm": "ln_f"}
         name = megatron_name.replace("decoder.layers", "h").replace("self_attention", "attn")

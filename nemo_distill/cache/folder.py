@@ -32,6 +32,8 @@ _FEWEST_SHARDS = 16  # so that a small cache, too, loses little to an interrupti
 
 
 def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
+    if settings["teacher"]["architecture"] is None:  # A model that Megatron lacks is known by its `weights` alone.
+        return settings
     arch = Architecture(**settings["teacher"]["architecture"]).spelt_out(settings["data"]["seq_length"])
     return settings | {"teacher": settings["teacher"] | {"architecture": arch.model_dump(mode="json")}}
 
@@ -41,6 +43,8 @@ class TeacherCache:
     path: Path
     settings: dict[str, Any]
     """All that the entries depend on: `mode`, `k`, `temperature`, `teacher`, `tokenizer` and `data`."""
+    key: str = "teacher"
+    """Where the recipe has its teacher."""
 
     def sequences(self, split: str) -> int:
         return int(self.settings["data"][split]["sequences"])
@@ -66,6 +70,15 @@ class TeacherCache:
         """Of the shards on the disk now."""
         return sum(file.stat().st_size for file in self.path.glob("*") if _SHARD.fullmatch(file.name))
 
+    @property
+    def targets(self) -> int:
+        """Those that the shards on the disk now hold."""
+        total = 0
+        for path in (file for file in self.path.glob("*") if _SHARD.fullmatch(file.name)):
+            with safetensors.safe_open(path, "numpy") as file:
+                total += file.get_slice("entries").get_shape()[0]
+        return total
+
     def _file(self, split: str, shard: int) -> Path | None:
         return self._files.get(f"{split}-{shard:06d}")
 
@@ -78,13 +91,15 @@ class TeacherCache:
         """Refuse a cache that was made from anything else. What is not at hand here is not compared."""
         record = self.recorded()
         if record is None:
-            raise BadInput(f"teacher.cache.path: {self.path} holds no cache; fill it with `nemo-distill cache RECIPE`")
+            raise BadInput(
+                f"{self.key}.cache.path: {self.path} holds no cache; fill it with `nemo-distill cache RECIPE`"
+            )
         unknown = [f"data.{split}" for split in SPLITS if split not in self.settings["data"]]
         unknown += [] if self.settings["teacher"]["weights"] else ["teacher.weights"]
         differing = differences([_comparable(record["settings"]), _comparable(self.settings)])
         changes = [describe_change(key, *pair) for key, pair in differing.items() if not is_among(key, unknown)]
         if changes:
-            remedy = "Give another teacher.cache.path and run `nemo-distill cache`, or undo the change."
+            remedy = f"Give another {self.key}.cache.path and run `nemo-distill cache`, or undo the change."
             if "template_date" not in record and ".content: " in "".join(changes):
                 remedy += f" {OF_FIRST_READER}"
             raise BadInput("\n".join([f"the cache in {self.path} is stale (cache -> recipe):", *changes, remedy]))
@@ -139,4 +154,8 @@ class TeacherCache:
             none = np.empty((0, self.settings["k"]), np.uint32)
             words = file.get_slice("entries")[start:end] if end > start else none
             found = entries.decode(words, self.settings["tokenizer"]["size"])
-            return found | ({"teacher_ce": file.get_slice("teacher_ce")[start:end]} if split == "validation" else {})
+            if split == "validation":
+                found["teacher_ce"] = (
+                    file.get_slice("teacher_ce")[start:end] if end > start else np.empty(0, np.float32)
+                )
+            return found

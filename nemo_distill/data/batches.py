@@ -5,7 +5,9 @@ Shapes: T tokens of the stream, N of them targets, K entries a target, C outputs
 
 import collections
 import dataclasses
+import math
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +30,10 @@ class MicroBatch:
     per_target: PerTarget  # `labels`, `weights` and `channels` [N] at least
     token_count: int  # without padding
     sequences: list[Sequence] = dataclasses.field(default_factory=list)
+    peers: list[tuple[list[Sequence], int]] = dataclasses.field(default_factory=list)
+    """The sequences and the padded length of the micro-batch that each data-parallel rank has at this turn."""
+    for_teacher: Any = None
+    """What a teacher's `annotate` leaves for its `run`."""
 
     def attach(self, lookup: Callable[[Sequence], PerTarget]) -> None:
         """Add to `per_target` what `lookup` gives for each sequence."""
@@ -80,6 +86,8 @@ class Batcher:
     isolate_documents: bool
     channels: list[str]
     average: str = "token"
+    teachers: list[str] = dataclasses.field(default_factory=list)
+    """If there are several. A target's `channels` then counts on through one set of channels for each."""
     ranks_in_step: bool = False
     """Pad the data-parallel ranks' n-th micro-batches to one length, as ranks that share experts need."""
 
@@ -89,14 +97,15 @@ class Batcher:
         starts = range(0, count * self.dp_size * size, size)
         groups = [[sequence for sequence in sequences[start : start + size] if sequence] for start in starts]
         lengths = np.reshape([sum(sequence.length for sequence in group) for group in groups], (count, -1))
-        needed = lengths.max(1) if self.ranks_in_step else lengths[:, self.dp_rank]
+        needed = lengths.max(1, keepdims=True).repeat(self.dp_size, 1) if self.ranks_in_step else lengths
         present = [sequence for group in groups for sequence in group]
         weights = {} if self.average == "token" else _averaging_weights(present, self.average)
-        own = zip(groups[self.dp_rank :: self.dp_size], needed, strict=True)
-        return [self._micro_batch(group, self.padded_length(int(tokens)), weights) for group, tokens in own]
+        padded = list(zip(groups, map(self.padded_length, needed.ravel().tolist()), strict=True))
+        turns = (padded[start : start + self.dp_size] for start in range(0, len(padded), self.dp_size))
+        return [dataclasses.replace(self._micro_batch(*peers[self.dp_rank], weights), peers=peers) for peers in turns]
 
     def padded_length(self, tokens: int) -> int:
-        step = int(np.lcm(_LENGTH_STEP if tokens > _LENGTH_STEP else 8, self.length_multiple))
+        step = math.lcm(_LENGTH_STEP if tokens > _LENGTH_STEP else 8, self.length_multiple)
         return round_up(max(tokens, 1), step)
 
     def _micro_batch(self, group: list[Sequence], length: int, weights: dict[Hashable, float]) -> MicroBatch:
@@ -115,6 +124,7 @@ class Batcher:
             tokens[place], labels[place] = segment.tokens, segment.labels
             scale[place] = segment.scale * weights.get(segment.row, 1.0)
             channels[place] = self.channels.index(segment.channel) + 1 if segment.channel else 0
+            channels[place] += self.teachers.index(segment.teacher) * (len(self.channels) + 1) if self.teachers else 0
             used = place.stop
         spans = [*spans, length - used] if used < length else spans
         cu_seqlens = np.cumsum([0, *spans])

@@ -100,6 +100,8 @@ def megatron_pairs(source: Source, split: str, maker: RowMaker) -> list[Path]:
     prefixes = megatron_prefixes(source, split)
     if prefixes and maker.num_labels:
         raise BadInput(f"{source.path}: Megatron files hold no labels, which task {maker.task} needs")
+    if prefixes and maker.teachers and not source.teacher:
+        raise BadInput(f"{source.path}: rows of Megatron files name no teacher; set the source's `teacher`")
     return prefixes
 
 
@@ -169,7 +171,7 @@ def _validation(data: Data, opened: _Opened, rules: Rules) -> tuple[Split, list[
         taken.append(chosen)
         if len(chosen) or not held_out:
             folder = packed(rows, rules, only=chosen, most_tokens=budget if len(chosen) == 1 else None)
-            packings.append((source, PackedRows(source.path, rows, folder, source.channel)))
+            packings.append((source, PackedRows(source.path, rows, folder, source.channel, source.teacher)))
     return _split("validation", packings, not held_out, data), taken
 
 
@@ -202,7 +204,7 @@ def prepare_corpus(data: Data, maker: RowMaker, report: store.Report, validation
     packings = []
     for index, (source, rows) in enumerate(opened):
         folder = packed(rows, rules, without=taken[index] if data.validation is None else None)
-        packings.append((source, PackedRows(source.path, rows, folder, source.channel)))
+        packings.append((source, PackedRows(source.path, rows, folder, source.channel, source.teacher)))
     train = _split("train", packings, True, data)
     if not len(validation):
         raise BadInput(

@@ -19,7 +19,7 @@ from nemo_distill.data.survival import leaves
 from nemo_distill.data.tokenizer import Tokenizer
 from nemo_distill.data.turns import with_context
 from nemo_distill.data.wording import Plain, Segments, form_of, unwanted_by, wording_of
-from nemo_distill.errors import BadInput
+from nemo_distill.errors import BadInput, suggestion
 from nemo_distill.recipe.data import Data
 
 _BATCH_CHARACTERS = 1 << 20
@@ -56,11 +56,14 @@ class RowMaker:
         task: str = "language_model",
         num_labels: int | None = None,
         data: Data | None = None,
+        teachers: Iterable[str] = (),
     ) -> None:
-        self.tokenizer, self.task, self.num_labels = tokenizer, task, num_labels
+        """A row's `teacher` is read only if there are `teachers` that it could name."""
+        self.tokenizer, self.task, self.num_labels, self.teachers = tokenizer, task, num_labels, sorted(teachers)
         self._data = data or Data.model_construct()
         self.settings: dict[str, Any] = {name: getattr(self._data, name) for name in _SETTINGS}
         """Those of the recipe on which a row's tokens depend."""
+        self.settings |= {"teachers": self.teachers} if self.teachers else {}
         self._edges = tokenizer.pretrained.bos_token or "", tokenizer.pretrained.eos_token or ""
 
     @functools.cached_property
@@ -246,6 +249,12 @@ class RowMaker:
         tokens, labels = own.tokens, own.labels
         channel, context_id = (reading.text(name).strip() or None for name in ("channel", "context_id"))
         row = Row(Kind.WHOLE, channel, context_id, {"tokens": tokens})
+        if self.teachers and (teacher := reading.text("teacher").strip()):
+            if teacher not in self.teachers:
+                raise ValueError(
+                    f"the row's teacher {teacher[:60]!r} is not among `teachers`; {suggestion(teacher, self.teachers)}"
+                )
+            row.columns["teacher"] = np.frombuffer(teacher.encode(), np.uint8)
         if self.num_labels:
             if teachers:
                 raise ValueError(f"`context` does not apply to task {self.task}; remove it")

@@ -1,7 +1,7 @@
 """A row's prompt, which is what precedes its last answer, and rows that keep it for answers that are written later."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -66,8 +66,10 @@ class PromptMaker(RowMaker):
 
     keeps_prompts = True
 
-    def __init__(self, tokenizer: Tokenizer, data: Data, keeps_answers: bool = True) -> None:
-        super().__init__(tokenizer, data=data)
+    def __init__(
+        self, tokenizer: Tokenizer, data: Data, keeps_answers: bool = True, teachers: Iterable[str] = ()
+    ) -> None:
+        super().__init__(tokenizer, data=data, teachers=teachers)
         self._keeps_answers = keeps_answers
         self.settings["prompts"] = "with answers" if keeps_answers else "alone"
 
@@ -142,7 +144,8 @@ class PromptMaker(RowMaker):
         turn_ends = self._template.end_tokens if isinstance(asked.wording, Conversation) else []
         end = self.tokenizer.vocabulary[turn_ends[0]] if turn_ends else self.tokenizer.end_token
         scale = row.columns.get("loss_scale", ())
-        row.columns = {"loss_scale": np.asarray(scale)} if len(scale) == 1 else {}
+        row.columns = {name: row.columns[name] for name in row.columns.keys() & {"teacher"}}
+        row.columns |= {"loss_scale": np.asarray(scale)} if len(scale) == 1 else {}
         row.columns["tokens"], row.columns["unanswered"] = np.append(asked.prompt, end), np.ones(1)
         row.columns["labels"] = np.append(np.full(len(asked.prompt), NO_TARGET), end)
         row.ends, row.notes = row.ends or [end], row.notes - {(Notice.NO_TARGET, "")}

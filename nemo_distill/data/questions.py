@@ -37,6 +37,8 @@ class Question:
     """Its file and line."""
     text: str = ""
     """What is asked, for people: of a conversation, the last turn."""
+    teacher: str = ""
+    """The row's entry of `teachers`."""
 
 
 def spread(items: Sequence[Item], count: int) -> list[Item]:
@@ -71,7 +73,8 @@ def _read(split: Split, name: str, data: Data, maker: RowMaker, places: list[tup
                         if isinstance(said, Conversation)
                         else decode(prompt, skip_special_tokens=True)
                     )
-                    yield Question(prompt, teachers, asked.reference, origin.record, str(origin), text)
+                    name_of_teacher = split.sources[number].teacher_of(row)
+                    yield Question(prompt, teachers, asked.reference, origin.record, str(origin), text, name_of_teacher)
 
 
 def questions_of(corpus: Corpus, data: Data, maker: RowMaker, count: int, with_reference: bool) -> list[Question]:

@@ -105,3 +105,9 @@ def with_answer(record: Record, reading: Reading, asked: Asked, answer: Answer) 
     if asked.reference and asked.reference in str(reading.peek("text") or ""):  # It is the row, rendered.
         mark["text"] = None
     return with_fields(record, reading, _fields(reading, asked, answer) | mark)
+
+
+def with_teacher(record: Record | str, reading: Reading, name: str) -> Record:
+    columns = {"text": record} if isinstance(record, str) else record
+    column = reading.mapped.get("teacher", "teacher")
+    return columns | {next((one for one in columns if column_name(one) == column), column): name}

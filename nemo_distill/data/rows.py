@@ -53,6 +53,7 @@ COLUMNS = {
     "prompt": "<i4",  # what a model is given to write the row's last answer; kept where answers are to be written
     "teacher_prompt": "<i4",  # the prompt with the row's context
     "unanswered": "u1",  # a single 1: the row is a prompt alone, and an end token stands in for its answer
+    "teacher": "u1",  # the name, in UTF-8, of the row's own entry of `teachers`
 }
 
 

@@ -30,6 +30,8 @@ class Segment:
     class_target: Array | None = None
     logprobs: tuple[Array, Array] | None = None
     """Indices and values, each [targets, k]."""
+    teacher: str = ""
+    """Its entry of `teachers`."""
 
     @property
     def target_count(self) -> int:
@@ -39,8 +41,8 @@ class Segment:
 class PackedRows:
     """The sequences that one source's rows were packed into."""
 
-    def __init__(self, name: str, rows: Rows, folder: Path, channel: str | None) -> None:
-        self.name, self.rows, self.folder, self.channel = name, rows, folder, channel
+    def __init__(self, name: str, rows: Rows, folder: Path, channel: str | None, teacher: str | None = None) -> None:
+        self.name, self.rows, self.folder, self.channel, self.teacher = name, rows, folder, channel, teacher
         record = read_versioned(folder / "packing.json", FORMAT)
         self.counts: collections.Counter[str] = collections.Counter(record["counts"])
         self.seq_length: int = record["seq_length"]
@@ -49,13 +51,24 @@ class PackedRows:
         self._ends = map_array(folder / "ends.bin", "<i8")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PackedRows, (self.name, self.rows, self.folder, self.channel)
+        return PackedRows, (self.name, self.rows, self.folder, self.channel, self.teacher)
 
     def __len__(self) -> int:
         return len(self._ends)
 
     def pieces(self, index: int) -> Array:
         return self._pieces[self._ends[index - 1] if index else 0 : self._ends[index]]
+
+    def longest_first(self, isolate: bool, with_context: bool) -> Iterator[tuple[int, int]]:
+        """(The tokens of its longest document, its index) for each sequence."""
+        lengths = self._pieces["length"].astype(np.int64)
+        if with_context and self.rows.counts["teacher_tokens"]:
+            lengths = np.maximum(lengths, [len(self.rows.column("teacher_tokens", row)) for row in self._pieces["row"]])
+        longest = (np.maximum if isolate else np.add).reduceat(lengths, np.append(0, self._ends[:-1]))
+        return ((int(longest[index]), int(index)) for index in np.argsort(-longest, kind="stable"))
+
+    def teacher_of(self, row: int) -> str:
+        return self.rows.column("teacher", row).tobytes().decode() or self.teacher or ""
 
     def rows_in_order(self) -> Iterator[tuple[int, int]]:
         """Each row that was packed and its length as packed, in the order of the source."""
@@ -88,6 +101,7 @@ class PackedRows:
             channel=self.rows.channels[description["channel"]] if description["channel"] >= 0 else self.channel,
             row=(self.folder.name, row),
             context=int(description["context"]),
+            teacher=self.teacher_of(row),
         )
         if follower >= 0:
             segment.labels[-1] = self.rows.column("tokens", follower)[0]
@@ -156,7 +170,8 @@ class Answered(Sequence):
         self._place, prompt, scale, (own,) = place, row.column("prompt"), row.column("loss_scale"), row.segments
         labels = np.array([*[NO_TARGET] * (len(prompt) - 1), *answer], np.int64)
         tokens, weight = np.array([*prompt, *answer[:-1]], np.int64), float(scale[0]) if len(scale) == 1 else 1.0
-        self.segments = [Segment(tokens, labels, weight, own.channel, (f"answer {place}", own.row[1]), own.context)]
+        identity = (f"answer {place}", own.row[1])
+        self.segments = [Segment(tokens, labels, weight, own.channel, identity, own.context, teacher=own.teacher)]
 
     @property
     def identity(self) -> Hashable:
@@ -165,3 +180,24 @@ class Answered(Sequence):
     @property
     def length(self) -> int:
         return len(self.segments[0].tokens)
+
+
+class TaughtBy(Sequence):
+    """A sequence as one of several teachers has it: all its tokens, and the targets of that teacher's rows alone."""
+
+    def __init__(self, whole: Sequence, teacher: str) -> None:
+        super().__init__(whole.source, whole.index, whole.number, whole.with_context)
+        self.whole, self._teacher = whole, teacher
+
+    @functools.cached_property
+    def segments(self) -> list[Segment]:
+        return [
+            one
+            if one.teacher == self._teacher
+            else dataclasses.replace(one, labels=np.full_like(one.labels, NO_TARGET))
+            for one in self.whole.segments
+        ]
+
+    @property
+    def length(self) -> int:
+        return self.whole.length

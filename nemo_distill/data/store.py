@@ -139,12 +139,21 @@ class _Writer:
         self._table.write(np.array((length, targets, row.kind, channel, context, part, line), ROW).tobytes())
 
 
+def _needs_own_teacher(source: Source, maker: RowMaker) -> bool:
+    return bool(maker.teachers) and not source.teacher
+
+
 def write(folder: Path, parts: Iterable[tuple[str, Records]], source: Source, maker: RowMaker, report: Report) -> None:
     """Fill a folder with the rows of some parts, each given by its name and its records."""
     with contextlib.ExitStack() as files:
         writer = _Writer(folder, files)
         for number, (name, records) in enumerate(parts):
             for count, (line, row) in enumerate(maker.rows(named(records, name, source.fields, source.ignore), name)):
+                if _needs_own_teacher(source, maker) and row.target_count and "teacher" not in row.columns:
+                    raise BadInput(
+                        f"{name}:{line}: the row names no teacher; give it a `teacher`, or give one to its source, as "
+                        f"in {{path: ..., teacher: {maker.teachers[0]}}}"
+                    )
                 writer.add(row, number, line)
                 if len(writer.channels) > MAX_CHANNELS:
                     raise BadInput(
@@ -163,7 +172,8 @@ def _first_settings(source: Source, maker: RowMaker) -> tuple[object, ...]:
 
 
 def _key(names: list[str], source: Source, maker: RowMaker) -> str:
-    return digest(FORMAT, READER, names, _first_settings(source, maker), source.ignore, source.quotes, maker.settings)
+    settings = maker.settings | ({"rows name their teachers": True} if _needs_own_teacher(source, maker) else {})
+    return digest(FORMAT, READER, names, _first_settings(source, maker), source.ignore, source.quotes, settings)
 
 
 def of_first_reader(source: Source, maker: RowMaker) -> Path:

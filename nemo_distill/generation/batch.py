@@ -33,6 +33,8 @@ class Request:
     """The most new tokens."""
     key: int = 0
     """With the position, it decides each draw. Below 2**63."""
+    teacher: str = ""
+    """Which of several would answer it."""
 
 
 def draw_key(*parts: int) -> int:

@@ -17,6 +17,10 @@ from nemo_distill.transformers_import import transformers
 _USUAL_FILES = ("model.safetensors", "model.safetensors.index.json")
 
 
+class NotMapped(BadInput):
+    """A sound model that Megatron would not compute exactly. As a teacher, `transformers` may still run it."""
+
+
 def _require_supported(written: Config) -> None:
     for name, feature in REFUSED.items():
         if written.get(name) and written[name] not in _USUAL_FILES:
@@ -67,11 +71,11 @@ def read_architecture(folder: Path, key: str) -> Architecture:
     """Raises `BadInput`, which names the recipe's `key`."""
     written = read_object(file := folder / "config.json", key)
     if (family := str(written.get("model_type"))) not in READERS:
-        raise BadInput(f"{key}: model_type {family!r} is not supported; use one of {listing(READERS, 20)}")
+        raise NotMapped(f"{key}: model_type {family!r} is not supported; use one of {listing(READERS, 20)}")
     try:
         architecture = architecture_of(written)
     except Unsupported as error:
-        raise BadInput(f"{key}: this {family} model has {error}") from None
+        raise NotMapped(f"{key}: this {family} model has {error}") from None
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
         raise BadInput(
             f"{key}: {file} describes no {family} model ({_in_words(error, family)}); mend it, or copy the model again"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nemo_distill.errors import BadInput
+from nemo_distill.hf.folder import read_object
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.generation import Generate
 from nemo_distill.storage import home
@@ -28,7 +29,7 @@ def caches() -> dict[str, Path]:
 
 def written_folders(recipe: Recipe, order: Generate | None = None) -> list[Path]:
     """Those that the job writes to. They must exist before they can be mounted."""
-    cache = [Path(recipe.teacher.cache.path)] if recipe.teacher and recipe.teacher.cache else []
+    cache = map(Path, recipe.teacher_caches.values())
     return [Path(recipe.output_dir), *cache, *([order.to.parent] if order else []), *caches().values()]
 
 
@@ -40,12 +41,19 @@ def _holder(location: str) -> Path:
     return next(parent for parent in path.parents if parent.exists())  # a glob, or the prefix of a .bin/.idx pair
 
 
+def _base_of_adapter(location: str) -> str | None:
+    file = Path(location) / "adapter_config.json"
+    base = read_object(file, "teacher.weights").get("base_model_name_or_path") if file.exists() else None
+    return os.path.abspath(base) if base and os.path.isdir(base) else None
+
+
 def _read_paths(recipe: Recipe, command: str) -> Iterator[Path]:
     sources = [
         path for one in (*recipe.data.train, *(recipe.data.validation or ())) for path in (one.path, one.context)
     ]
     score = recipe.eval.score_file and os.path.dirname(recipe.eval.score_file)  # with the modules beside it
-    models = (recipe.teacher and recipe.teacher.weights, recipe.student.weights, recipe.tokenizer)
+    teachers = [teacher.weights for teacher in recipe.named_teachers.values() if teacher.weights]
+    models = (*teachers, *map(_base_of_adapter, teachers), recipe.student.weights, recipe.tokenizer)
     locations = [*sources, *models, recipe.data.chat_template, score]
     if command == "verify":  # It reads the configs of the models that are there, and nothing else.
         locations = [model for model in models if model and os.path.exists(model)]

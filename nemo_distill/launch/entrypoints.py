@@ -18,6 +18,7 @@ class Entrypoint(enum.StrEnum):
     GPT_CONFIG_FIELDS = "nemo_distill.conversion.nemo_config:gpt_config_fields"
     DESCRIBE_RECIPE = "nemo_distill.conversion.nemo_config:describe_recipe"
     DESCRIBE_CHECKPOINT = "nemo_distill.conversion.nemo_config:describe_checkpoint"
+    DESCRIBE_PRETRAINED = "nemo_distill.models.pretrained:describe"
     WRITE_TWINS = "nemo_distill.verify.inputs:write_inputs"
     COMPARE = "nemo_distill.verify.comparison:compare"
     COMPARE_DROPOUT = "nemo_distill.verify.comparison:compare_dropout"

@@ -130,9 +130,8 @@ def script(
 ) -> str:
     """It runs `command` on `recipe_file`, and writes its log beside that file."""
     options = _options(recipe, recipe_file.parent, after)
-    cache = recipe.teacher and recipe.teacher.cache
-    results = cache.path if command == "cache" and cache else f"{recipe.output_dir}/checkpoints"
-    results = str(order.folder) if order else results
+    caches = list(recipe.teacher_caches.values()) if command == "cache" else []
+    results = [str(order.folder)] if order else caches or [f"{recipe.output_dir}/checkpoints"]
     # A job that is stopped after this many seconds has had all its time.
     whole = max(0, _minutes(recipe) * 60 - _warning(recipe) - 2 * _SIGNAL_SLACK)
     paragraphs = [
@@ -144,7 +143,7 @@ def script(
             "cancelled= status=0",
             "trap 'cancelled=yes' TERM",
             "trap : USR1",
-            f"saved() {{ ls {shlex.quote(results)} 2> /dev/null || true; }}",
+            f"saved() {{ ls {shlex.join(results)} 2> /dev/null || true; }}",
             "saved_before=$(saved)",
         ],
         [_srun(recipe, options, command, recipe_file, order)],

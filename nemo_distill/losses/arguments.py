@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from nemo_distill.losses.adjustment import LogitAdjustment
 from nemo_distill.losses.divergences import DIVERGENCES
 from nemo_distill.losses.sparse import Kind, SparseTargets
 
@@ -26,6 +27,17 @@ def check_layer(owner: str, hidden: Tensor, weight: Tensor, tokens: int) -> None
         raise ValueError(f"{owner}_weight must be [vocabulary, hidden], not {list(weight.shape)}")
     if hidden.shape != (tokens, weight.shape[1]):
         raise ValueError(f"{owner}_hidden must be [tokens, {weight.shape[1]}] for its layer, not {list(hidden.shape)}")
+
+
+def check_adjustment(adjustment: LogitAdjustment | None, weight: Tensor | None) -> None:
+    if adjustment is None:
+        return
+    if weight is None:
+        raise ValueError("teacher_adjustment needs teacher_hidden and teacher_weight")
+    if adjustment.bias is not None and adjustment.bias.shape != (len(weight),):
+        raise ValueError(f"teacher_adjustment.bias must be [{len(weight)}], not {list(adjustment.bias.shape)}")
+    if adjustment.soft_cap is not None and not 0 < adjustment.soft_cap < torch.inf:
+        raise ValueError(f"teacher_adjustment.soft_cap must be above 0 and finite, not {adjustment.soft_cap}")
 
 
 def check_per_token(tokens: int, **given: Tensor | None) -> None:

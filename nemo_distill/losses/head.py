@@ -16,6 +16,7 @@ from torch import Tensor
 from nemo_distill.arithmetic import ceil_div
 from nemo_distill.head_sizes import CHUNK_BYTES, WORTH_COMPILING
 from nemo_distill.losses import arguments, products, sparse
+from nemo_distill.losses.adjustment import LogitAdjustment
 from nemo_distill.losses.chunk import Chunk, ChunkConfig, Terms, agreement, dense_terms, metric_terms
 from nemo_distill.losses.shards import Shard
 from nemo_distill.losses.sparse import SparseTargets
@@ -74,6 +75,7 @@ class _KnownGradients(torch.autograd.Function):
 class _Layer(NamedTuple):
     hidden: Tensor
     weight: Tensor
+    adjustment: LogitAdjustment | None = None
 
 
 class _ChunkedLoss:
@@ -120,6 +122,8 @@ class _ChunkedLoss:
         )
         if isinstance(teacher, _Layer):
             teacher_nv = shard.logits(teacher.hidden[part], teacher.weight, self._teacher_buffer)
+            if teacher.adjustment:
+                teacher.adjustment.apply(teacher_nv[:, : shard.real], config.compile)
             terms = metric_terms(config, chunk, teacher_nv) if self._metrics else {}
             if self._top:
                 terms |= sparse.sparse_terms(config, chunk, sparse.top_targets(config, teacher_nv, *self._top))
@@ -144,6 +148,7 @@ def distillation_loss(
     teacher_hidden: Tensor | None = None,
     teacher_weight: Tensor | None = None,
     *,
+    teacher_adjustment: LogitAdjustment | None = None,
     targets: SparseTargets | None = None,
     labels: Tensor | None = None,
     token_weights: Tensor | None = None,
@@ -170,6 +175,7 @@ def distillation_loss(
     Args:
         student_hidden, teacher_hidden: final hidden states of the target tokens, [N, h] and [N, H].
         student_weight, teacher_weight: the output layers, [v, h] and [v, H].
+        teacher_adjustment: the bias, scale and soft cap of the teacher's logits, if it has any.
         targets: sparse targets, in place of the teacher's states and weight.
         labels: [N] ids for the `lm` term. A token with a negative label takes part in no term, but is still computed.
         token_weights: [N] factors on each token's loss.
@@ -197,13 +203,14 @@ def distillation_loss(
     arguments.check_layer("student", student_hidden, student_weight, tokens)
     arguments.check_per_token(tokens, labels=labels, token_weights=token_weights)
     arguments.check_main_grad(main_grad, student_weight)
+    arguments.check_adjustment(teacher_adjustment, teacher_weight)
     rows, ranks = len(student_weight), 1 if group is None else group.size()
     teacher: _Layer | SparseTargets | None = targets
     if teacher_hidden is not None and teacher_weight is not None:
         arguments.check_layer("teacher", teacher_hidden, teacher_weight, tokens)
         if ranks > 1 and len(teacher_weight) != rows:
             raise ValueError("with a group, both output layers must be padded to the same number of rows")
-        teacher, rows = _Layer(teacher_hidden, teacher_weight), min(rows, len(teacher_weight))
+        teacher, rows = _Layer(teacher_hidden, teacher_weight, teacher_adjustment), min(rows, len(teacher_weight))
     vocab_size = vocab_size or rows * ranks
     shard = Shard.of(rows, vocab_size, group)
     if labels is not None:

@@ -22,6 +22,12 @@ def scaled(logits: Tensor, inv_temperature: Tensor | None) -> Tensor:
     return logits.float() if inv_temperature is None else logits.float() * inv_temperature
 
 
+def adjust_logits(logits_nv: Tensor, bias_nv: Tensor | None, scale: Tensor, soft_cap: Tensor | None) -> None:
+    """In place, what some models do after their output layer's product."""
+    values_nv = (logits_nv.float() if bias_nv is None else logits_nv.float() + bias_nv) * scale
+    logits_nv.copy_(values_nv if soft_cap is None else (values_nv / soft_cap).tanh() * soft_cap)
+
+
 def _shifted(logits_nv: Tensor, inv_temperature: Tensor | None, by_n: Tensor) -> Tensor:
     return scaled(logits_nv, inv_temperature) - by_n[:, None]
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_distill.losses import sparse
+from nemo_distill.losses.adjustment import LogitAdjustment
 from nemo_distill.losses.chunk import ChunkConfig, cross_entropy_of
 from nemo_distill.losses.head import chunk_tokens, chunks
 from nemo_distill.losses.shards import Shard
@@ -20,6 +21,7 @@ def teacher_targets(
     *,
     k: int,
     vocab_size: int,
+    adjustment: LogitAdjustment | None = None,
     temperature: float = 1.0,
     uniform: Tensor | None = None,
     labels: Tensor | None = None,
@@ -35,6 +37,8 @@ def teacher_targets(
     buffer = shard.buffer(hidden_NH, min(most, len(hidden_NH)))
     for part in chunks(len(hidden_NH), most):
         logits_nv, terms = shard.logits(hidden_NH[part], weight_vH, buffer), {}
+        if adjustment:
+            adjustment.apply(logits_nv[:, : shard.real])
         if labels is not None:
             terms["teacher_ce"] = cross_entropy_of(config, logits_nv, labels[part])
         if uniform is None:

@@ -14,7 +14,7 @@ from megatron.core.transformer import TransformerConfig
 from modelopt.torch.distill import DistillationModel
 from torch import Tensor, nn
 
-from nemo_distill.losses import SparseTargets
+from nemo_distill.losses import LogitAdjustment, SparseTargets
 from nemo_distill.models.gpt import seeded
 from nemo_distill.models.packed_batch import PackedBatch, output_weight, run_trunk
 from nemo_distill.models.taps import tapped
@@ -33,6 +33,7 @@ class FinalStates:
 
     hidden_nh: Tensor
     weight_vh: Tensor
+    adjustment: LogitAdjustment | None = None
 
 
 @dataclasses.dataclass
@@ -47,10 +48,26 @@ Targets = FinalStates | SparseTargets | None
 """What a teacher says of a micro-batch: all that its logits follow from, some log-probabilities, or nothing."""
 
 
-def _projection(student: TransformerConfig, teacher: TransformerConfig, seed: int, number: int) -> nn.Module:
-    if student.hidden_size == teacher.hidden_size:
+@dataclasses.dataclass
+class TargetGroup:
+    """What one of several teachers says."""
+
+    batch: PackedBatch
+    """The micro-batch with that teacher's targets alone."""
+    index: Tensor
+    """Which of the whole one's targets those are."""
+    values: Targets
+
+
+def tap_key(module: str) -> str:
+    """Where a teacher that runs apart leaves a module's output, in a batch's `per_target`."""
+    return f"teacher's {module}"
+
+
+def _projection(student: TransformerConfig, width: int, seed: int, number: int) -> nn.Module:
+    if student.hidden_size == width:
         return nn.Identity()
-    projection = nn.Linear(student.hidden_size, teacher.hidden_size, dtype=student.params_dtype)
+    projection = nn.Linear(student.hidden_size, width, dtype=student.params_dtype)
     weight = torch.randn(projection.weight.shape, generator=seeded(seed, f"projection.{number}"))
     weight *= student.init_method_std
     projection.load_state_dict({"weight": weight, "bias": torch.zeros_like(projection.bias)})
@@ -61,13 +78,15 @@ def _projection(student: TransformerConfig, teacher: TransformerConfig, seed: in
 
 class Distiller(DistillationModel, GPTModel):
     @classmethod
-    def of(cls, student: GPTModel, teacher: GPTModel | None, pairs: list[Hidden], slots: Slots, seed: int) -> Self:
-        """`student` itself becomes the distiller."""
+    def of(
+        cls, student: GPTModel, teacher: GPTModel | None, pairs: list[Hidden], width: int, slots: Slots, seed: int
+    ) -> Self:
+        """`student` itself becomes the distiller. `width` is the teacher's hidden size, colocated or not."""
         model: Self = cls.convert(student)
         model.modify(teacher or nn.Module(), criterion={})
         model._pairs, model._slots, model._has_teacher = pairs, slots, teacher is not None
-        if model.post_process and teacher is not None:
-            made = [_projection(model.config, teacher.config, seed, number) for number in range(len(pairs))]
+        if model.post_process and pairs:
+            made = [_projection(model.config, width, seed, number) for number in range(len(pairs))]
             model.projections = nn.ModuleList(made)
         return model
 
@@ -102,7 +121,10 @@ class Distiller(DistillationModel, GPTModel):
         pairs = []
         for number, pair in enumerate(self._pairs if self.training else ()):
             ours = states[STUDENT, pair.student].squeeze(1)[batch.sharded_indices]
-            theirs = states[TEACHER, pair.teacher].squeeze(1)[batch.sharded_indices]
+            if self._has_teacher:
+                theirs = states[TEACHER, pair.teacher].squeeze(1)[batch.sharded_indices]
+            else:
+                theirs = batch.per_target[tap_key(pair.teacher)][batch.sharded]
             pairs.append((self.projections[number](ours), theirs.detach()))
         teacher = self._final(self.teacher_model, states[TEACHER, ""], batch) if with_teacher else None
         return Outputs(self._final(self, states[STUDENT, ""], batch), teacher, pairs)

@@ -5,7 +5,7 @@ Shapes: t tokens of the packed batch on this context rank, n targets among them.
 
 import dataclasses
 import functools
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -36,6 +36,8 @@ class PackedBatch:
     sharded_indices: Tensor
     """Where they lie in it."""
     is_token: Tensor  # [t]: not padding
+    for_teacher: Any = None
+    """As the `MicroBatch`'s."""
 
     @classmethod
     def of(
@@ -70,6 +72,7 @@ class PackedBatch:
             sharded=sharded,
             sharded_indices=on_device(target_indices[sharded] - first),
             is_token=on_device(own < batch.token_count),
+            for_teacher=batch.for_teacher,
         )
 
 

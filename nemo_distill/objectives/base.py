@@ -11,10 +11,14 @@ from torch import Tensor
 
 from nemo_distill.losses import HeadOutput
 from nemo_distill.losses.hidden import hidden_term, nemo_factors
-from nemo_distill.models.distiller import FinalStates, Outputs, Targets
+from nemo_distill.models.distiller import FinalStates, Outputs, TargetGroup, Targets
 from nemo_distill.models.packed_batch import PackedBatch
 from nemo_distill.objectives.metrics import MetricSums
 from nemo_distill.plan.job import Job
+
+
+def _part(student: FinalStates, group: TargetGroup) -> FinalStates:
+    return FinalStates(student.hidden_nh.index_select(0, group.index), student.weight_vh)
 
 
 class Objective(abc.ABC):
@@ -40,7 +44,35 @@ class Objective(abc.ABC):
     def evaluate(self, batch: PackedBatch, outputs: Outputs, targets: Targets, metrics: MetricSums) -> None:
         """Add a validation micro-batch's `eval_metrics` to `metrics`."""
 
-    def loss(self, batch: PackedBatch, outputs: Outputs, targets: Targets, metrics: MetricSums) -> Tensor:
+    def score(
+        self, batch: PackedBatch, outputs: Outputs, targets: Targets | list[TargetGroup], metrics: MetricSums
+    ) -> None:
+        """`evaluate`, for each teacher's targets."""
+        metrics.count_targets(batch.per_target["channels"])
+        if not isinstance(targets, list):
+            self.evaluate(batch, outputs, targets, metrics)
+            return
+        for group in targets:
+            self.evaluate(group.batch, Outputs(_part(outputs.student, group), None, []), group.values, metrics)
+
+    def _heads(
+        self, batch: PackedBatch, student: FinalStates, targets: Targets | list[TargetGroup], weight: Tensor | float
+    ) -> HeadOutput:
+        """`head`, for each teacher's targets."""
+        if not isinstance(targets, list):
+            return self.head(batch, student, targets, weight)
+        total = student.hidden_nh.new_zeros((), dtype=torch.float32)
+        terms = {name: torch.zeros_like(batch.per_target["weights"]) for name in ("logits", "lm")}
+        for group in targets:
+            head = self.head(group.batch, _part(student, group), group.values, weight)
+            total = total + head.total
+            for name, term in terms.items():
+                term.index_copy_(0, group.index, getattr(head, name).detach())
+        return HeadOutput(total, **terms)
+
+    def loss(
+        self, batch: PackedBatch, outputs: Outputs, targets: Targets | list[TargetGroup], metrics: MetricSums
+    ) -> Tensor:
         """The loss summed over this rank's targets, never a mean. Adds the `train_metrics` to `metrics`."""
         loss, in_shards = self._loss, self._job.layout.sequence
         weights, channels = batch.per_target["weights"], batch.per_target["channels"]
@@ -50,9 +82,9 @@ class Objective(abc.ABC):
         on_hidden: Tensor | float = 1.0
         if loss.balance == "nemo" and loss.lm.weight:  # The ratio is needed before the head can weigh its gradients.
             with torch.no_grad():
-                unweighted = self.head(batch, outputs.student, targets, 1.0)
+                unweighted = self._heads(batch, outputs.student, targets, 1.0)
                 on_logits, on_hidden = self._balanced(unweighted, hidden_n, weights)
-        head = self.head(batch, outputs.student, targets, on_logits)
+        head = self._heads(batch, outputs.student, targets, on_logits)
         if loss.balance == "nemo" and not loss.lm.weight:
             _, on_hidden = self._balanced(head, hidden_n, weights)
 

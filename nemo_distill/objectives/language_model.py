@@ -30,6 +30,7 @@ class LanguageModel(Objective):
         dense = (targets.hidden_nh, targets.weight_vh) if isinstance(targets, FinalStates) else (None, None)
         return distillation_loss(
             *(student.hidden_nh, student.weight_vh, *dense),
+            teacher_adjustment=targets.adjustment if isinstance(targets, FinalStates) else None,
             targets=targets if isinstance(targets, SparseTargets) else None,
             labels=batch.per_target["labels"],
             vocab_size=self._job.vocab_size,

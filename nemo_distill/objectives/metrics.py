@@ -1,4 +1,4 @@
-"""Sums of per-token metrics by channel, kept on the device and exchanged once."""
+"""Sums of per-token metrics by channel and by teacher, kept on the device and exchanged once."""
 
 from typing import Any
 
@@ -8,11 +8,12 @@ from torch import Tensor
 
 
 class MetricSums:
-    """Every rank lists the same names and channels, whichever of them it meets."""
+    """Every rank lists the same names, channels and teachers, whichever of them it meets."""
 
-    def __init__(self, names: list[str], channels: list[str], device: torch.device) -> None:
-        self._names, self._channels = ["target_tokens", *names], channels
-        self._table = torch.zeros(2, len(self._names), len(channels) + 1, dtype=torch.float64, device=device)
+    def __init__(self, names: list[str], channels: list[str], teachers: list[str], device: torch.device) -> None:
+        self._names, self._channels, self._teachers = ["target_tokens", *names], channels, teachers
+        columns = (len(teachers) or 1) * (len(channels) + 1)  # as `Batcher` numbers them
+        self._table = torch.zeros(2, len(self._names), columns, dtype=torch.float64, device=device)
 
     def add(
         self, name: str, values: Tensor, channels: Tensor, counts: Tensor | float = 1.0, sharded: bool = False
@@ -41,6 +42,10 @@ class MetricSums:
             found.pop("target_tokens", None)
             return found | {"target_tokens": round(part[0, 0].item())}
 
-        numbered = enumerate(self._channels, 1)
-        channels = {name: row(table[..., number]) for number, name in numbered if table[0, 0, number]}
-        return row(table.sum(-1)) | ({"channels": channels} if self._channels else {})
+        def rows(names: list[str], parts: Tensor) -> dict[str, Any]:
+            return {name: row(parts[..., number]) for number, name in enumerate(names) if parts[0, 0, number]}
+
+        grid = table.unflatten(-1, (-1, len(self._channels) + 1))
+        channels = {"channels": rows(self._channels, grid.sum(-2)[..., 1:])} if self._channels else {}
+        teachers = {"teachers": rows(self._teachers, grid.sum(-1))} if self._teachers else {}
+        return row(table.sum(-1)) | channels | teachers

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from nemo_distill.arithmetic import round_up
 from nemo_distill.errors import BadInput, listing
+from nemo_distill.plan.specs import TeacherSpec
 from nemo_distill.recipe import Recipe
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.specs.layout import Layout
@@ -20,6 +21,25 @@ class LayoutConstraints:
     """By the name that messages give them."""
     recipe: Recipe
     trains: bool = True
+    apart: tuple[TeacherSpec, ...] = ()
+    """The teachers that run outside the student's schedule."""
+
+    @classmethod
+    def of(
+        cls, models: dict[str, Architecture], teachers: list[TeacherSpec], recipe: Recipe, trains: bool = True
+    ) -> "LayoutConstraints":
+        colocated = {teacher.title: teacher.arch for teacher in teachers if teacher.is_colocated}
+        return cls(models | colocated, recipe, trains, tuple(one for one in teachers if not one.is_colocated))
+
+    @property
+    def _regrouped(self) -> list[TeacherSpec]:
+        return [teacher for teacher in self.apart if teacher.runs_on_megatron]
+
+    def least_ranks(self, layout: Layout) -> int:
+        return math.lcm(layout.least_ranks, *(teacher.layout_on(layout).least_ranks for teacher in self._regrouped))
+
+    def with_least_devices(self, layout: Layout) -> Layout:
+        return dataclasses.replace(layout, devices=math.lcm(self.least_ranks(layout), layout.nodes) // layout.nodes)
 
     def problem(self, layout: Layout) -> str | None:
         return next(self._problems(layout), None)
@@ -27,10 +47,13 @@ class LayoutConstraints:
     def _problems(self, layout: Layout) -> Iterator[str]:
         for owner, arch in self.models.items():
             yield from _model_problems(layout, owner, arch)
+        for teacher in self._regrouped:
+            yield from _teacher_problems(layout, teacher)
+        archs = [*self.models.values(), *(teacher.arch for teacher in self._regrouped)]
         lora = self.recipe.student.lora
         if self.trains and lora and lora.rank % layout.tensor:
             yield f"parallel.tensor={layout.tensor} does not divide student.lora.rank={lora.rank}"
-        if layout.expert > 1 and self.models and not any(arch.num_moe_experts for arch in self.models.values()):
+        if layout.expert > 1 and archs and not any(arch.num_moe_experts for arch in archs):
             yield f"parallel.expert={layout.expert} needs a model with experts"
         if layout.virtual_pipeline and layout.pipeline == 1:
             yield "parallel.virtual_pipeline needs parallel.pipeline above 1"
@@ -61,7 +84,7 @@ class LayoutConstraints:
             near = Layout(
                 layout.accelerator, layout.nodes, layout.devices, tensor, pipeline, chunks, context, expert, sequence
             )
-            near = with_least_devices(near) if resize else near
+            near = self.with_least_devices(near) if resize else near
             if not self.problem(near) and accept(near):
                 found.add(near)
 
@@ -80,26 +103,36 @@ class LayoutConstraints:
             raise BadInput("\n  ".join([problem + (". The nearest layouts that work:" if choices else ""), *choices]))
 
 
-def with_least_devices(layout: Layout) -> Layout:
-    return dataclasses.replace(layout, devices=math.lcm(layout.least_ranks, layout.nodes) // layout.nodes)
-
-
 def _divisors(number: int) -> str:
     return listing((size for size in range(1, number + 1) if number % size == 0), most=8)
 
 
-def _model_problems(layout: Layout, owner: str, arch: Architecture) -> Iterator[str]:
+def _teacher_problems(students: Layout, teacher: TeacherSpec) -> Iterator[str]:
+    own, key = teacher.layout_on(students), f"{teacher.key}.parallel"
+    if own.tensor % students.tensor:
+        yield f"{key}.tensor={own.tensor} is not a multiple of parallel.tensor={students.tensor}"
+    if own.expert > 1 and not teacher.arch.num_moe_experts:
+        yield f"{key}.expert={own.expert} needs a teacher with experts"
+    yield from _model_problems(own, teacher.title, teacher.arch, key if teacher.section.parallel else "parallel")
+    if students.ranks % own.least_ranks and not students.ranks % students.least_ranks:
+        yield (
+            f"{key} needs a multiple of {own.least_ranks} ranks, and there are {students.ranks} "
+            f"(parallel.nodes={students.nodes} × parallel.devices={students.devices})"
+        )
+
+
+def _model_problems(layout: Layout, owner: str, arch: Architecture, key: str = "parallel") -> Iterator[str]:
     shared = {"KV heads": arch.groups, "MLP neurons": arch.expert_size or arch.ffn_hidden_size}
     for name, count in (shared | {"hidden channels": arch.hidden_size}).items():
         if count % layout.tensor:
             choices = _divisors(math.gcd(*shared.values(), arch.hidden_size))
-            yield f"parallel.tensor={layout.tensor} does not divide the {owner}'s {count} {name}; use one of {choices}"
+            yield f"{key}.tensor={layout.tensor} does not divide the {owner}'s {count} {name}; use one of {choices}"
     if arch.num_layers < layout.stages:
         yield f"the {owner}'s {arch.num_layers} layers cannot fill {layout.stages} pipeline stages"
     if experts := arch.num_moe_experts:
         if experts % layout.expert:
             yield (
-                f"parallel.expert={layout.expert} does not divide the {owner}'s {experts} experts; "
+                f"{key}.expert={layout.expert} does not divide the {owner}'s {experts} experts; "
                 f"use one of {_divisors(experts)}"
             )
         if layout.tensor > 1 and not layout.sequence:

@@ -10,8 +10,8 @@ def for_generate(recipe: Recipe, by: str) -> Recipe:
     """The recipe with no row held out, since `generate` answers them all."""
     if recipe.task != "language_model":
         raise BadInput(f"`generate` writes text, which task {recipe.task} does not; use a language model's recipe")
-    if by == "teacher" and not recipe.teacher:
-        raise BadInput("teacher.weights is required by `generate`; set it, or use --by student")
+    if by == "teacher" and not recipe.named_teachers:
+        raise BadInput("teacher.weights or teacher.url is required by `generate`; set it, or use --by student")
     first = recipe.data.train[0]
     for source in recipe.data.train:
         if megatron_prefixes(source, "train"):

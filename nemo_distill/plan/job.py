@@ -12,8 +12,7 @@ from nemo_distill.data.questions import Question
 from nemo_distill.data.sequences import Sequence
 from nemo_distill.data.tokenizer import load_pretrained
 from nemo_distill.errors import BadInput
-from nemo_distill.plan.models import ModelCheckpoint
-from nemo_distill.plan.teacher import TeacherSpec
+from nemo_distill.plan.specs import ModelCheckpoint, TeacherSpec
 from nemo_distill.recipe import Recipe
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.specs.layout import Layout
@@ -62,8 +61,10 @@ class Job:
     vocab_size: int
     """As `ResolvedModels.vocab_size`."""
     student: ModelCheckpoint
-    """In a job with one model, that model, even if it is the teacher."""
+    """In a job that measures importance, the model before it is cut."""
     teacher: TeacherSpec = dataclasses.field(default_factory=TeacherSpec)
+    with_student: bool = True
+    """Off in the jobs that run the teacher alone."""
     learns: bool = True
     saves_in_background: bool = True
     """Off where main memory has no room for a copy of the training state."""
@@ -86,9 +87,14 @@ class Job:
 
     @property
     def most_positions(self) -> float:
-        """The longest document that both models can read."""
-        archs = [model.arch for model in (self.student, self.teacher.checkpoint) if model]
-        return min(arch.learned_positions or math.inf for arch in archs)
+        """The longest document that all the models can read."""
+        own = (self.with_student and self.student.arch.learned_positions) or math.inf
+        return min([own, *(teacher.positions for teacher in self.teacher.live)])
+
+    @property
+    def vocab_rows(self) -> int:
+        """Of every output layer that the head reads, so that tensor ranks cut them all at the same ids."""
+        return self.layout.padded_vocabulary((self.with_student and self.student.arch.vocab_size) or self.vocab_size)
 
     def answer_limit(self, prompt: int, context: int = 0) -> int:
         """The most new tokens after a prompt of this length, beside which a teacher may read a `context`."""

@@ -1,13 +1,16 @@
 """How much memory the fullest rank needs, by part. docs/check.md says how close this comes."""
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 
 from nemo_distill.arithmetic import ceil_div
 from nemo_distill.head_sizes import CHUNK_BYTES, WORTH_COMPILING
+from nemo_distill.plan.specs import TeacherSpec
 from nemo_distill.recipe import Recipe
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.specs.layout import Layout
+from nemo_distill.specs.pretrained import Description
 
 _CPU_RUNTIME = 400 << 20  # measured: torch's compiler, and what the allocator keeps of freed tensors
 _DRAW_BYTES = 32  # for each logit while a token is drawn
@@ -115,6 +118,59 @@ def _on_stage(recipe: Recipe, student: _Stage, teacher: _Stage | None, trains: b
     }
 
 
+def _regrouped(recipe: Recipe, layout: Layout, teacher: TeacherSpec, number: int, size: int) -> tuple[float, float]:
+    """Bytes that stay, and bytes while it runs."""
+    stage = _Stage(arch := teacher.arch, own := teacher.layout_on(layout), number, size)
+    pooled = recipe.train.micro_batch_size * recipe.data.seq_length * layout.data / own.data / own.context
+    # Megatron keeps the buffer into which it gathers a layer's input. An output is as large until it is scattered.
+    gathered = pooled * arch.hidden_size * own.sequence
+    head = arch.embedding_parameters / layout.tensor * (stage.is_last and own.tensor != layout.tensor)
+    return (stage.parameters + head + gathered) * size, (pooled * stage.layer_activations() + gathered) * size
+
+
+def _pretrained(recipe: Recipe, model: Description, size: int) -> tuple[float, float]:
+    """Bytes that stay, and bytes while it runs. Quantisers leave the embeddings as they are."""
+    whole = min(model.parameters, 2 * model.vocab_size * model.hidden_size) if model.bits else model.parameters
+    weights = whole * size + (model.parameters - whole) * (model.bits or 0) / 8
+    tokens = recipe.train.micro_batch_size * recipe.data.seq_length
+    return weights, tokens * (6 * model.hidden_size + 3 * model.widest_layer) * size
+
+
+def _with_teachers_apart(
+    parts: dict[str, float], recipe: Recipe, layout: Layout, teachers: Sequence[TeacherSpec], number: int, size: int
+) -> dict[str, float]:
+    """They run in turn, and while the student keeps no activations. In a pipeline, a step's results wait together."""
+    train, is_last, parts = recipe.train, number == layout.pipeline - 1, collections.defaultdict(float, parts)
+    waiting = train.global_batch_size / layout.data if layout.pipeline > 1 else train.micro_batch_size
+    tokens, widths = train.micro_batch_size * recipe.data.seq_length / layout.context, [0]
+    for teacher in teachers:
+        if teacher.runs_on_megatron:
+            kept, passing = _regrouped(recipe, layout, teacher, number, size)
+        elif teacher.pretrained and is_last:
+            kept, passing = _pretrained(recipe, teacher.pretrained.description, size)
+        else:
+            continue
+        parts["teacher"] += kept
+        parts["activations"] = max(parts["activations"], passing)
+        logits = min(tokens * (teacher.vocab_size or 0) / layout.tensor * size, CHUNK_BYTES[layout.accelerator])
+        parts["head"] = max(parts["head"], 2 * logits * is_last)
+        widths.append(teacher.hidden_size * (is_last + len(recipe.loss.hidden)))
+    parts["teacher's states"] = waiting * recipe.data.seq_length / layout.context * max(widths) * size
+    return parts
+
+
+def _decoding_apart(
+    recipe: Recipe, layout: Layout, teacher: TeacherSpec, number: int, size: int, decoded: Decoded
+) -> dict[str, float]:
+    if teacher.runs_on_megatron:
+        return _Stage(teacher.arch, teacher.layout_on(layout), number, size).while_decoding(recipe, decoded)
+    if not (teacher.pretrained and number == layout.pipeline - 1):
+        return {}
+    # As if a quarter of its heads had keys of their own: a config does not say so in any one way.
+    model, slots = teacher.pretrained.description, decoded.slots(recipe, layout)
+    return {"KV cache": slots * decoded.tokens * model.num_layers * model.hidden_size * size / 2}
+
+
 def _stages(layout: Layout, precision: str, models: list[Architecture]) -> list[list[_Stage]]:
     size = 2 if precision == "bf16" else 4
     return [[_Stage(arch, layout, number, size) for arch in models] for number in range(layout.pipeline)]
@@ -133,17 +189,22 @@ def memory_by_part(
     models: list[Architecture],
     trains: bool,
     decoded: Sequence[Decoded] = (),
+    apart: Sequence[TeacherSpec] = (),
 ) -> dict[str, int]:
     """Bytes, for the student and perhaps a live teacher; or, if it does not train, for one model that only runs.
 
+    `decoded` has an item for each of the `models`, and then one for the teachers that run `apart`.
     A KV cache is freed before the next step begins. So the parts are those of a step or of decoding, whichever is more.
     """
-    by_stage = []
-    for stages in _stages(layout, precision, models):
-        in_step = _on_stage(recipe, stages[0], stages[1] if len(stages) > 1 else None, trains)
+    by_stage, size = [], 2 if precision == "bf16" else 4
+    for number, stages in enumerate(_stages(layout, precision, models)):
+        in_step = _on_stage(recipe, stages[0], stages[1] if len(stages) > 1 else None, trains) if stages else {}
+        in_step = _with_teachers_apart(in_step, recipe, layout, apart, number, size)
+        for one in decoded[len(models) :]:
+            by_stage += [in_step | _decoding_apart(recipe, layout, teacher, number, size, one) for teacher in apart]
         by_stage += [in_step] if trains or not decoded else []
         by_stage += [in_step | stage.while_decoding(recipe, one) for stage, one in zip(stages, decoded, strict=False)]
     fullest = max(by_stage, key=lambda parts: sum(parts.values()))
-    if layout.accelerator == "cpu" and models[0].embedding_parameters >= WORTH_COMPILING:
+    if layout.accelerator == "cpu" and models and models[0].embedding_parameters >= WORTH_COMPILING:
         fullest["compiler, slack"] = _CPU_RUNTIME
     return {name: round(size) for name, size in fullest.items() if size}

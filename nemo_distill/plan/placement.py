@@ -5,7 +5,7 @@ import dataclasses
 from nemo_distill.errors import BadInput
 from nemo_distill.launch.hardware import cpu_is_fast_at_bf16, gpus
 from nemo_distill.launch.tasks import Task
-from nemo_distill.plan.constraints import LayoutConstraints, with_least_devices
+from nemo_distill.plan.constraints import LayoutConstraints
 from nemo_distill.recipe import Recipe
 from nemo_distill.specs.layout import Layout
 
@@ -59,6 +59,6 @@ def place(constraints: LayoutConstraints, task: Task | None = None, elsewhere: b
         accelerator, nodes, devices or 1, parallel.tensor, parallel.pipeline, chunks, parallel.context, parallel.expert
     )
     layout = dataclasses.replace(layout, sequence=parallel.tensor > 1 and parallel.sequence is not False)
-    layout = layout if devices else with_least_devices(layout)
+    layout = layout if devices else constraints.with_least_devices(layout)
     constraints.require(layout, resize=not devices)
     return layout

@@ -19,11 +19,13 @@ from nemo_distill.plan.constraints import LayoutConstraints
 from nemo_distill.plan.generation import for_generate, require_prompts
 from nemo_distill.plan.job import Job
 from nemo_distill.plan.memory import Decoded, memory_by_part
-from nemo_distill.plan.models import ModelCheckpoint, ResolvedModels, resolve_models
+from nemo_distill.plan.models import ResolvedModels, resolve_models
 from nemo_distill.plan.placement import place, precision_for
 from nemo_distill.plan.questions import choose_questions
 from nemo_distill.plan.schedule import learning_rate
-from nemo_distill.plan.teacher import TeacherSpec, choose_teacher, resident_teacher, teacher_cache
+from nemo_distill.plan.servers import ServerUse
+from nemo_distill.plan.specs import ModelCheckpoint, TeacherSpec, as_one
+from nemo_distill.plan.teacher import choose_teacher, for_teacher_alone, live_teachers, teacher_cache
 from nemo_distill.plan.template_date import with_template_date
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.data import Data
@@ -100,17 +102,35 @@ class Plan:
             return []
         longest = (corpus and corpus.longest_prompt) or recipe.data.seq_length
         longest = longest if self.survey.columns["teacher_prompt"] else min(longest, recipe.data.seq_length)
-        return [Decoded(count, longest + recipe.sampling.max_new_tokens) for count in counts[: len(self.resident)]]
+        return [
+            Decoded(count, longest + recipe.sampling.max_new_tokens)
+            for count in counts[: len(self.resident) + bool(self.constraints.apart)]
+        ]
 
     def memory(self, layout: Layout | None = None) -> dict[str, int]:
         precision, trains = self.recipe.train.precision, self.constraints.trains
-        parts = memory_by_part(self.recipe, layout or self.layout, precision, self.resident, trains, self.decoded)
-        owner = "teacher" if trains else next(iter(self.constraints.models))
+        apart, sizes = self.constraints.apart, (self.recipe, layout or self.layout, precision, self.resident, trains)
+        together = [(one,) for one in apart] if apart and self.command == "cache" else [apart]  # Caches fill in turn.
+        each = (memory_by_part(*sizes, self.decoded, teachers) for teachers in together)
+        parts = max(each, key=lambda parts: sum(parts.values()))
+        owner = "teacher" if trains else next(iter(self.constraints.models), "teacher")
         return {owner if name == "teacher" else name: size for name, size in parts.items()}
 
-    def cache_of_weights(self) -> TeacherCache:
-        """`teacher.cache`, with the digest of the teacher's weights among its settings. They are read for that."""
-        return teacher_cache(self.recipe, self.models, self.corpus, read_weights=True)
+    @property
+    def server_use(self) -> ServerUse:
+        return ServerUse(self.recipe, self.models, self.survey.corpus, self.command)
+
+    def cache_of_weights(self, teacher: TeacherSpec) -> TeacherCache:
+        """A teacher's cache, with the digest of its weights among its settings. They are read for that."""
+        return teacher_cache(teacher, self.recipe, self.models, self.corpus, read_weights=True)
+
+    def job_of_teachers(self, teachers: list[TeacherSpec], routed: bool = True) -> Job:
+        """A job that runs teachers without the student. One that is not `routed` gets all the targets."""
+        job, apart = (
+            self.job_for(ModelCheckpoint(self.models.student.arch, None, "student")),
+            [one.apart() for one in teachers],
+        )
+        return dataclasses.replace(job, teacher=as_one(apart) if routed else apart[0], with_student=False)
 
     def job_for(self, model: ModelCheckpoint) -> Job:
         """A job that runs one model forward."""
@@ -118,19 +138,21 @@ class Plan:
 
 
 def _constraints(recipe: Recipe, models: ResolvedModels, command: str, by: str) -> LayoutConstraints:
-    teacher = resident_teacher(recipe, models)
+    if command == "generate" and by == "student":
+        return LayoutConstraints({by: models.student.arch}, recipe, trains=False)
     if command == "generate":
-        return LayoutConstraints({by: getattr(models, by).arch}, recipe, trains=False)
+        return LayoutConstraints.of({}, models.teachers, recipe, trains=False)
     if command == "cache":
-        if teacher or not models.teacher:
-            raise BadInput("teacher.cache.path is required by `cache`; set it to a new folder")
-        return LayoutConstraints({"teacher": models.teacher.arch}, recipe, trains=False)
+        if not (cached := [teacher for teacher in models.teachers if teacher.section.cache]):
+            key = models.teachers[0].key if models.teachers else "teacher"
+            raise BadInput(f"{key}.cache.path is required by `cache`; set it to a new folder")
+        return LayoutConstraints.of({}, cached, recipe, trains=False)
     if recipe.export.hf:
         hf_config(models.student.arch, recipe.task)
-    held = {"student": models.student.arch} | ({"teacher": teacher.arch} if teacher else {})
+    constraints = LayoutConstraints.of({"student": models.student.arch}, live_teachers(models), recipe)
     if recipe.student.prune and recipe.student.prune.sizes and models.student.source_arch:
-        held["uncut student"] = models.student.source_arch
-    return LayoutConstraints(held, recipe)
+        constraints.models["uncut student"] = models.student.source_arch
+    return constraints
 
 
 def _resolved(given: Recipe, models: ResolvedModels, layout: Layout, teacher: TeacherSpec, steps: int | None) -> Recipe:
@@ -169,8 +191,8 @@ def _short_steps(folder: RunFolder, corpus: Corpus | None, copies: int) -> list[
 
 def row_maker(recipe: Recipe, models: ResolvedModels, command: str = "run") -> RowMaker:
     if command == "generate" or recipe.train.on_policy:
-        return PromptMaker(models.tokenizer, recipe.data, keeps_answers=command != "generate")
-    return RowMaker(models.tokenizer, recipe.task, models.student.arch.num_labels, recipe.data)
+        return PromptMaker(models.tokenizer, recipe.data, command != "generate", recipe.teachers or ())
+    return RowMaker(models.tokenizer, recipe.task, models.student.arch.num_labels, recipe.data, recipe.teachers or ())
 
 
 def make_plan(
@@ -186,7 +208,7 @@ def make_plan(
     `by` is the model that answers in `generate`.
     """
     generates = command == "generate"
-    recipe = for_generate(recipe, by) if generates else recipe
+    recipe = for_teacher_alone(for_generate(recipe, by) if generates else recipe, command, by)
     if recipe.eval.score and command != "cache":
         Scorer(recipe.eval.score)
     models = resolve_models(recipe, launcher, needs_teacher=command == "cache" or (generates and by == "teacher"))

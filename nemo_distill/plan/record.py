@@ -3,6 +3,7 @@
 import dataclasses
 
 from nemo_distill.plan.plan import Plan
+from nemo_distill.plan.specs import TeacherSpec
 from nemo_distill.runs.continuation import has_progress, moved_inputs
 from nemo_distill.runs.folder import Record, RunFolder
 from nemo_distill.storage import digest
@@ -12,17 +13,27 @@ def _inputs(plan: Plan, folder: RunFolder, read_weights: bool) -> dict[str, str]
     inputs, models = {"tokenizer": plan.models.tokenizer.numbering}, plan.models
     if corpus := plan.survey.corpus:
         inputs |= {"data.train": corpus.train.key, "data.validation": corpus.validation.key}
-    if (cache := plan.teacher.cache) and (recorded := cache.recorded()):
-        inputs["teacher.cache"] = digest(recorded["settings"])
-    moved = moved_inputs(folder, plan.recipe)
+    for cache in plan.teacher.caches:
+        if recorded := cache.recorded():
+            inputs[f"{cache.key}.cache"] = digest(recorded["settings"])
+    moved, live = moved_inputs(folder, plan.recipe), plan.teacher.live
     # Once there is a checkpoint, only LoRA loads the student's weights again.
-    for key, model, is_loaded in (
-        ("teacher.weights", plan.teacher.resident, True),
-        ("student.weights", models.student, plan.recipe.student.lora or not has_progress(folder)),
+    for owner, weights, is_loaded in (
+        *((teacher.key, teacher.stored, True) for teacher in live),
+        ("student", models.student.weights, plan.recipe.student.lora or not has_progress(folder)),
     ):
-        if model and model.weights and (key in moved or (is_loaded and read_weights)):
-            inputs[key] = model.weights.fingerprint()
-    return inputs
+        if weights and ((key := f"{owner}.weights") in moved or (is_loaded and read_weights)):
+            inputs[key] = weights.fingerprint()
+    for teacher in live:
+        if teacher.name and teacher.model:  # The record holds the architecture of a recipe's only teacher.
+            arch = teacher.arch.spelt_out().model_dump(mode="json", exclude={"hf_settings"}, exclude_defaults=True)
+            inputs[f"{teacher.key}'s config"] = digest(arch)
+    return inputs | served_models(plan.teacher)
+
+
+def served_models(teacher: TeacherSpec) -> dict[str, str]:
+    """As a record's `inputs`. A recipe may leave the name to the server."""
+    return {f"{one.key}.model": one.section.model for one in teacher.live if one.section.model}
 
 
 def record_of(plan: Plan, read_weights: bool = True) -> Record:
@@ -32,6 +43,7 @@ def record_of(plan: Plan, read_weights: bool = True) -> Record:
     stored = folder.record() if has_progress(folder) else Record(student, teacher, steps, {})
     record = dataclasses.replace(stored, student=student, teacher=teacher, steps=steps, short_steps=plan.short_steps)
     record.inputs = stored.inputs | _inputs(plan, folder, read_weights)
+    record.teacher_parameters = models.teachers[0].parameters if plan.recipe.teacher else None
     record.end_tokens = plan.survey.corpus.end_tokens if plan.survey.corpus else None
     return record
 

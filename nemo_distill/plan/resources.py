@@ -2,12 +2,16 @@
 
 import dataclasses
 import shutil
+from pathlib import Path
 
 from nemo_distill.arithmetic import ceil_div
+from nemo_distill.cache.folder import TeacherCache
 from nemo_distill.errors import BadInput
 from nemo_distill.launch.hardware import booked_memory, gpus, main_memory
+from nemo_distill.plan.constraints import LayoutConstraints
 from nemo_distill.plan.memory import adapter_parameters
 from nemo_distill.plan.plan import Plan
+from nemo_distill.recipe.teacher import TeacherParallel
 from nemo_distill.runs.folder import RunFolder
 from nemo_distill.specs.layout import Layout
 from nemo_distill.storage import in_units
@@ -44,7 +48,8 @@ def can_save_in_background(plan: Plan) -> bool:
 
 def host_memory(plan: Plan) -> int:
     """The main memory that a node needs. Converting and exporting hold a model twice, but not while the ranks run."""
-    models = (plan.models.student, plan.teacher.resident if plan.constraints.trains else plan.models.teacher)
+    teachers = plan.teacher.live if plan.constraints.trains else plan.models.teachers
+    models = (plan.models.student, *(teacher.model for teacher in teachers if teacher.runs_on_megatron))
     largest = max((model.source_arch or model.arch).parameters for model in models if model)
     size = 2 if plan.recipe.train.precision == "bf16" else 4
     return _LAUNCHER + round(1.2 * max(_ranks_memory(plan), 2 * size * largest))
@@ -59,26 +64,28 @@ def run_size(plan: Plan) -> int:
     return kept * checkpoint + max(checkpoint if saves > kept else 0, exports)
 
 
-def cache_size(plan: Plan) -> int | None:
-    cache = plan.teacher.cache
+def cache_size(plan: Plan, cache: TeacherCache) -> int | None:
+    """For one of several teachers this is a bound: it counts all rows."""
     targets = plan.survey.target_tokens
-    return targets * 4 * int(cache.settings["k"]) if cache and targets else None
+    return targets * 4 * int(cache.settings["k"]) if targets else None
 
 
 def require_disk(plan: Plan) -> None:
     if plan.command == "generate":  # Its answers take a few bytes a token.
         return
-    if plan.constraints.trains:
-        key, folder, size = "output_dir", RunFolder.of(plan.recipe).path, run_size(plan)
-        remedy, run = "lower train.keep_checkpoints", RunFolder(folder)
-        lasting = run.record().lasting_steps if run.is_started else []
-        if lasting and lasting[-1] == plan.steps:
-            return
+    if not plan.constraints.trains:
+        for cache in plan.teacher.caches:
+            size = cache_size(plan, cache) or 0
+            _require_room(f"{cache.key}.cache.path", cache.path, size, [cache.path], f"lower {cache.key}.cache.k")
+        return
+    run = RunFolder.of(plan.recipe)
+    lasting = run.record().lasting_steps if run.is_started else []
+    if not (lasting and lasting[-1] == plan.steps):
         reused = [run.checkpoint(step) for step in run.checkpoint_steps() if step not in lasting]
-    else:
-        assert plan.teacher.cache
-        key, folder, size = "teacher.cache.path", plan.teacher.cache.path, cache_size(plan) or 0
-        remedy, reused = "lower teacher.cache.k", [folder]
+        _require_room("output_dir", run.path, run_size(plan), reused, "lower train.keep_checkpoints")
+
+
+def _require_room(key: str, folder: Path, size: int, reused: list[Path], remedy: str) -> None:
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     if not nearest.is_dir():
         raise BadInput(f"{key}: {nearest} is a file; give a folder")
@@ -116,8 +123,24 @@ class MemoryCheck:
         need = f"a rank needs about {in_units(sum(plan.memory().values()))}, and has {in_units(self.capacity(layout))}"
         return f"{need}; {self._remedy()}"
 
+    def _teachers_own_layout(self) -> str | None:
+        """The override that spreads a colocated teacher over more of the same ranks, if that is enough."""
+        plan, layout = self.plan, self.plan.layout
+        for tensor in range(2 * layout.tensor, layout.devices + 1, layout.tensor) if plan.teacher.is_colocated else ():
+            section = plan.teacher.section.model_copy(update={"parallel": TeacherParallel(tensor=tensor)})
+            others = {owner: arch for owner, arch in plan.constraints.models.items() if owner != "teacher"}
+            constraints = LayoutConstraints.of(
+                others, [dataclasses.replace(plan.teacher.apart(), section=section)], plan.recipe
+            )
+            spread = dataclasses.replace(self, plan=dataclasses.replace(plan, constraints=constraints))
+            if not constraints.problem(layout) and spread.fits(layout):
+                return f"teacher.parallel.tensor={tensor}"
+        return None
+
     def _remedy(self) -> str:
         plan, layout = self.plan, self.plan.layout
+        if layout.accelerator == "gpu" and (override := self._teachers_own_layout()):
+            return f"this fits: {override}"
         leaner = plan.recipe.model_copy(deep=True)
         leaner.train.micro_batch_size, leaner.train.recompute = 1, "full"
         constraints = dataclasses.replace(plan.constraints, recipe=leaner)

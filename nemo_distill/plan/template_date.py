@@ -24,10 +24,10 @@ def with_template_date(recipe: Recipe, maker: RowMaker) -> Recipe:
     is_default = recipe.data.template_date == Data.model_fields["template_date"].default
     if not (is_default and "strftime_now" in str(maker.tokenizer.pretrained.chat_template)):
         return recipe
-    folder, cache = RunFolder.of(recipe), recipe.teacher and recipe.teacher.cache
-    recorded = cache and TeacherCache(Path(cache.path), {}).recorded()
+    folder, cache = RunFolder.of(recipe), next(iter(recipe.teacher_caches.values()), None)
+    recorded = cache and TeacherCache(Path(cache), {}).recorded()
     day = recorded.get("template_date") if recorded else None
-    made_next = [Path(cache.path) / "cache.json"] if cache and recorded else []
+    made_next = [Path(cache) / "cache.json"] if cache and recorded else []
     if has_progress(folder):
         stored = folder.last_recipe().data
         day = stored.template_date if "template_date" in stored.model_fields_set else day

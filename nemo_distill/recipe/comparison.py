@@ -15,8 +15,12 @@ FREE = (
 )
 # These only steer how files are read, so the tokens that they give are compared.
 _OF_READING = re.compile(r"data\.(template_date|special_tokens|\w+\.\d+\.(ignore|quotes|split))")
+_TEACHER = r"(teacher|teachers\.[^.]+)"
+# Where and how a teacher runs does not change what it says.
+_OF_RUNNING = re.compile(rf"{_TEACHER}\.(backend|parallel\.\w+|url|api|api_key_env|timeout|concurrency|model)")
 _INPUT = re.compile(
-    r"(teacher|student)\.weights|teacher\.cache\.path|tokenizer|data\.(chat_template|\w+\.\d+\.(path|context))"
+    rf"({_TEACHER}|student)\.weights|{_TEACHER}\.cache\.path|tokenizer"
+    r"|data\.(chat_template|\w+\.\d+\.(path|context))"
 )
 OF_FIRST_READER = (
     "Its data was tokenised by an earlier release, which misread some rows, and gave a chat template the real date: if "
@@ -61,7 +65,7 @@ def fixed_settings(before: Recipe, after: Recipe) -> dict[str, list[Any]]:
     return {
         key: [old, new]
         for key, (old, new) in changed_settings(before, after).items()
-        if not (is_among(key, FREE) or _OF_READING.fullmatch(key))
+        if not (is_among(key, FREE) or _OF_READING.fullmatch(key) or _OF_RUNNING.fullmatch(key))
         and (before.train.on_policy or not is_among(key, ["sampling"]))
         and not (key in ("train.steps", "train.epochs") and old and new and new > old)
     }

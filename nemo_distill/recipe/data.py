@@ -14,7 +14,7 @@ from nemo_distill.recipe.values import InputPath, Section, Template, about_key
 
 ROW_FIELDS = frozenset(
     {"text", "messages", "conversations", "tools", "system", "prompt", "completion", "instruction", "input", "output"}
-    | {"input_ids", "labels", "label", "channel", "loss_scale", "context", "context_id", "unfinished"}
+    | {"input_ids", "labels", "label", "channel", "loss_scale", "context", "context_id", "unfinished", "teacher"}
     | {"logprobs_indices", "logprobs_vals"}
     | {"history", "chosen", "rejected", "segments", "documents", "chat_template_kwargs", "kto_tag"}
     | {"loss_mask", "attention_mask", "position_ids", "seq_lengths"}
@@ -34,6 +34,8 @@ class Source(Section):
     """The source's share of the training tokens. Default: its size."""
     channel: str | None = None
     """Report metrics under this name, for rows that name no channel of their own."""
+    teacher: str | None = None
+    """The entry of `teachers` for rows that name no `teacher` of their own."""
     context: InputPath | None = None
     """A text file that is the `context` of the rows that have none: a document that the teacher alone reads."""
     fields: dict[str, str] = Field(default_factory=dict)

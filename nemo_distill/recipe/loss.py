@@ -50,7 +50,7 @@ class Hidden(Section):
     student: str
     """A module of the student, such as `decoder.layers.3`. Layer numbers are global and start at 0."""
     teacher: str
-    """A module of the teacher."""
+    """A module of the teacher. One that `transformers` runs has its names, such as `model.layers.3`."""
     kind: Literal["cosine", "mse", "mse_mean"] = "cosine"
     """1 − cosine, or squared error summed (`mse`) or averaged (`mse_mean`) over the hidden size."""
     weight: float = Field(default=1.0, gt=0)
@@ -58,8 +58,9 @@ class Hidden(Section):
 
     @field_validator("student", "teacher")
     @classmethod
-    def _gives_hidden_states(cls, name: str) -> str:
-        return checked_module_name(name)
+    def _gives_hidden_states(cls, name: str, info: ValidationInfo) -> str:
+        is_megatrons = info.field_name == "student" or name.partition(".")[0] in ("decoder", "embedding")
+        return checked_module_name(name) if is_megatrons else name  # Planning knows the teacher's backend.
 
 
 class Loss(Section):

@@ -1,6 +1,6 @@
-"""The `teacher` and `student` sections."""
+"""The `student` section, and what it shares with a teacher's."""
 
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field, NonNegativeInt, model_validator
 
@@ -14,30 +14,6 @@ class Model(Section):
     """Take the architecture from this module of `nemo.collections.llm.recipes`, not from the weights."""
     config: dict[str, Any] = {}
     """`GPTConfig` fields to override. `activation_func` is a name: silu, gelu, gelu_tanh, relu or squared_relu."""
-
-
-class Cache(Section):
-    path: InputPath
-    """The folder that `nemo-distill cache` fills and `run` reads."""
-    mode: Literal["top_k", "sample"] = "top_k"
-    """`top_k` keeps the likeliest tokens and one bucket for the rest; `sample` keeps draws, and is unbiased."""
-    k: int | None = Field(default=None, ge=1)
-    """Entries a token, of four bytes each. Default: 64 for `top_k`, 14 for `sample`."""
-
-    @property
-    def entries(self) -> int:
-        return self.k or (64 if self.mode == "top_k" else 14)
-
-
-class Teacher(Model):
-    cache: Cache | None = None
-    """Train from the teacher's stored outputs, without loading it."""
-
-    @model_validator(mode="after")
-    def _has_knowledge(self) -> "Teacher":
-        if not (self.weights or self.cache):
-            raise about_key("weights", "is required: a teacher without weights has nothing to teach")
-        return self
 
 
 class Prune(Section):

@@ -9,11 +9,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, StrictBool, field_validator, model_validator
 
 from nemo_distill.arithmetic import round_up
+from nemo_distill.errors import suggestion
 from nemo_distill.recipe.data import Data
 from nemo_distill.recipe.generation import Eval, Sampling
 from nemo_distill.recipe.loss import Loss
-from nemo_distill.recipe.models import Student, Teacher
+from nemo_distill.recipe.models import Student
 from nemo_distill.recipe.nemo_run import make_serialisable
+from nemo_distill.recipe.teacher import NAME, Teacher, teacher_key
 from nemo_distill.recipe.values import Container, Duration, InputPath, OutputPath, Section, about_key, seconds
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -172,12 +174,14 @@ class Recipe(Section):
     """Decides the order of the data, and all random starting weights."""
     teacher: Teacher | None = None
     """Leave it out for plain fine-tuning (SFT), or when rows bring `logprobs_indices`."""
+    teachers: dict[str, Teacher] | None = Field(default=None, min_length=1)
+    """Several teachers by name, in place of `teacher` and each with its keys. Each row of the data names one."""
     student: Student
     """With neither `weights` nor `prune` it starts at random; `config` alone changes the teacher's shape."""
     tokenizer: InputPath | None = None
     """`hf://org/model` or a folder. Default: the teacher's, or else the student's."""
     trust_remote_code: bool = False
-    """Let a tokenizer run the code that comes with it."""
+    """Let a tokenizer, or a teacher that `transformers` runs, run the code that comes with it."""
     task: Literal["language_model", "single_label", "multi_label", "regression"] = "language_model"
     """What the student predicts."""
     num_labels: int | None = Field(default=None, ge=1)
@@ -202,9 +206,21 @@ class Recipe(Section):
         if self.train.on_policy and "divergence" not in self.loss.logits.model_fields_set:
             logits = self.loss.logits.model_copy(update={"divergence": "reverse_kl"})
             self.loss = self.loss.model_copy(update={"logits": logits})
-        if problem := next(itertools.chain(self._on_policy_problems(), self._problems()), None):
+        if problem := next(
+            itertools.chain(self._teacher_problems(), self._on_policy_problems(), self._problems()), None
+        ):
             raise ValueError(problem)
         return self
+
+    @property
+    def named_teachers(self) -> dict[str, Teacher]:
+        """`teachers` by name, or else `teacher` under no name."""
+        return dict(sorted(self.teachers.items())) if self.teachers else {"": self.teacher} if self.teacher else {}
+
+    @property
+    def teacher_caches(self) -> dict[str, str]:
+        """The path of each, by its teacher's key."""
+        return {teacher_key(name): one.cache.path for name, one in self.named_teachers.items() if one.cache}
 
     @property
     def copies(self) -> int:
@@ -217,18 +233,62 @@ class Recipe(Section):
         by_default = 4 if self.train.on_policy or self.eval.score else 0
         return by_default if self.eval.samples is None else self.eval.samples
 
+    def _routing_problems(self) -> Iterator[str]:
+        if self.teacher and self.teachers:
+            yield "teachers cannot stand beside teacher; move that one into teachers, under a name"
+        for name in self.teachers or ():
+            if not NAME.fullmatch(name):
+                yield f"teachers: {name!r} is no name; use letters, digits, _ and -, and start with a letter"
+        for split in ("train", "validation"):
+            for number, source in enumerate(getattr(self.data, split) or ()):
+                if source.teacher and source.teacher not in (self.teachers or ()):
+                    advice = suggestion(source.teacher, self.teachers) if self.teachers else "add it, or remove the key"
+                    yield f"data.{split}.{number}.teacher: {source.teacher!r} is not among `teachers`; {advice}"
+        if self.teachers and self.loss.hidden:
+            yield "loss.hidden pairs the student with one model, and cannot stand beside teachers; remove one"
+        if len(set(self.teacher_caches.values())) < len(self.teacher_caches):
+            yield "teachers: two have the same cache.path; give each a folder of its own"
+
+    def _teacher_problems(self) -> Iterator[str]:
+        yield from self._routing_problems()
+        logits, teachers = self.loss.logits, self.named_teachers
+        is_any_dense = any(not (one.cache or one.url) for one in teachers.values())
+        for name, one in teachers.items():
+            key = teacher_key(name)
+            if self.task != "language_model":
+                unusable = {"cache": one.cache, "url": one.url, "backend: transformers": one.backend == "transformers"}
+                yield from (f"{key}.{k} does not apply to task {self.task}; remove it" for k in unusable if unusable[k])
+            if self.train.on_policy and one.cache:
+                yield f"train.on_policy needs a teacher that can score new text, which {key}.cache cannot; remove one"
+            if one.cache and self.loss.hidden:
+                yield "loss.hidden needs a live teacher, as a cache holds no hidden states; remove it or teacher.cache"
+            if one.cache and logits.top_k and not is_any_dense:
+                yield f"loss.logits.top_k applies to a live teacher; with a cache, set {key}.cache.k"
+            if one.cache and one.cache.mode == "sample" and logits.divergence != "forward_kl":
+                yield f"loss.logits.divergence={logits.divergence} cannot come from samples; use mode top_k"
+            if (one.cache or one.url) and logits.renormalize:
+                yield f"loss.logits.renormalize drops the bucket, which {key} is served or cached with; remove it"
+            if not one.url:
+                continue
+            if self.loss.hidden:
+                yield "loss.hidden needs the teacher's weights, as a server gives no hidden states; remove it"
+            if logits.top_k and not is_any_dense and logits.top_k != one.server_entries:
+                yield f"loss.logits.top_k applies to a teacher's weights; for a server, set {key}.top_k"
+            if logits.temperature != 1:
+                yield f"{key}.url gives log-probabilities at temperature 1 alone; remove loss.logits.temperature"
+            if one.timeout and one.timeout_seconds >= self.parallel.timeout_seconds:
+                yield f"the other ranks would not wait for {key}.timeout={one.timeout}; raise parallel.timeout above it"
+
     def _on_policy_problems(self) -> Iterator[str]:
         if not self.train.on_policy:
             return
         if self.task != "language_model":
             yield f"train.on_policy does not apply to task {self.task}; remove it"
-        if not self.teacher:
+        if not self.named_teachers:
             yield (
                 "train.on_policy needs a teacher that can score new text, which rows' log-probabilities "
                 "(logprobs_indices) cannot; give teacher.weights"
             )
-        elif self.teacher.cache:
-            yield "train.on_policy needs a teacher that can score new text, which teacher.cache cannot; remove one"
         if not (self.loss.logits.weight or self.loss.hidden):
             yield "train.on_policy would learn nothing, as loss.lm leaves out the student's answers; set loss.logits"
         if self.loss.balance == "nemo" and self.loss.lm.weight:
@@ -241,20 +301,13 @@ class Recipe(Section):
 
     def _problems(self) -> Iterator[str]:
         """The ways in which sections contradict one another."""
-        logits, cache = self.loss.logits, self.teacher.cache if self.teacher else None
+        logits = self.loss.logits
         if self.student.prune and not (self.student.weights or (self.teacher and self.teacher.weights)):
             yield "student.prune has nothing to cut from; give teacher.weights or student.weights"
-        if not self.teacher and (self.loss.hidden or logits.top_k):
+        if not self.named_teachers and (self.loss.hidden or logits.top_k):
             yield "loss.hidden and loss.logits.top_k need a teacher; give teacher.weights"
-        if cache and self.loss.hidden:
-            yield "loss.hidden needs a live teacher, as a cache holds no hidden states; remove it or teacher.cache"
-        if cache and logits.top_k:
-            yield "loss.logits.top_k applies to a live teacher; with a cache, set teacher.cache.k"
-        if cache and cache.mode == "sample" and logits.divergence != "forward_kl":
-            yield f"loss.logits.divergence={logits.divergence} cannot come from samples; use mode top_k"
         if self.task != "language_model":
             unusable = {
-                "teacher.cache": cache,
                 "loss.logits.top_k": logits.top_k,
                 "eval.score": self.eval.score,
                 "eval.samples": self.eval.samples,

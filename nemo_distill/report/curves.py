@@ -23,9 +23,14 @@ _TERMS = {
 }
 
 
+def channels_of(row: Row) -> dict[str, Row]:
+    """Each of several teachers is shown as a channel is."""
+    return dict(row.get("channels", {})) | {f"Teacher {name}": part for name, part in row.get("teachers", {}).items()}
+
+
 def in_channel(row: Row, channel: str | None) -> Row:
     """A row's metrics of one channel, or without a channel its own."""
-    return row if channel is None else row.get("channels", {}).get(channel, {})
+    return row if channel is None else row.get("channels", {}).get(channel) or channels_of(row).get(channel, {})
 
 
 def _points(rows: list[Row], key: str, channel: str | None, convert: Callable[[float], float] = float) -> list[Point]:
@@ -97,7 +102,7 @@ def channels_by_size(runs: list[Snapshot]) -> list[str]:
     tokens: collections.Counter[str] = collections.Counter()
     for run in runs:
         for row in run.train + run.validation[-1:]:
-            for name, part in row.get("channels", {}).items():
+            for name, part in channels_of(row).items():
                 tokens[name] += part.get("target_tokens", 0)
     return [name for name, _ in tokens.most_common()]
 

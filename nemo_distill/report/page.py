@@ -195,7 +195,7 @@ def _channel_cell(run: Snapshot, measure: Measure, channel: str) -> str:
         return _ABSENT
     before = curves.in_channel(first, channel) if first["step"] == 0 else {}
     cell = _figure(measure.figure(before, part if last["step"] else {}, part))
-    note = measure.note(last).strip()
+    note = measure.note(part if any(part is one for one in last.get("teachers", {}).values()) else last).strip()
     return cell + (f"<small>{escape(note)}</small>" if note else "")
 
 
@@ -212,11 +212,21 @@ def _channels(runs: list[Snapshot]) -> str:
         for run in runs
         if run.validation and (part := curves.in_channel(run.validation[-1], channel))
     ]
-    head = ["Channel", *(["Run"] if len(runs) > 1 else []), "Validation tokens", *(each.label for each in having)]
+    has_teachers = any("teachers" in row for run in runs for row in run.validation[-1:])
+    head = [
+        "Rows of" if has_teachers else "Channel",
+        *(["Run"] if len(runs) > 1 else []),
+        "Validation tokens",
+        *(each.label for each in having),
+    ]
     charted = channels[: curves.MOST_CHANNELS]
     note = f"The charts show the largest {len(charted)} of {len(channels):,}." if charted != channels else ""
     table = _table(head, rows, "figures") if rows else ""
-    return _section("Channels", note, table + _charts(curves.channel_charts(runs, charted)))
+    return _section(
+        "Teachers and channels" if has_teachers else "Channels",
+        note,
+        table + _charts(curves.channel_charts(runs, charted)),
+    )
 
 
 def _recipe(run: Snapshot, opened: bool) -> str:

@@ -83,6 +83,8 @@ def _row(source: PackedRows, row: int, length: int, tokenizer: Tokenizer) -> Ite
         facts.append("no label" if np.isnan(segment.class_target[0]) else f"label {segment.class_target.tolist()}")
     if segment.channel:
         facts.append(f"channel {segment.channel}")
+    if segment.teacher:
+        facts.append(f"teacher {segment.teacher}")
     yield Text(printable(f"\n{rows.origin(row)}: {', '.join(facts)}"), "bold")
     yield _marked(segment.tokens, targets, tokenizer)
     if len(tokens := rows.column("teacher_tokens", row)):

@@ -23,11 +23,17 @@ _LOGIN_REMEDY = "run `wandb login` or export WANDB_API_KEY, or set logging.wandb
 
 def scalars(row: Row) -> dict[str, float]:
     """By tag, such as `train/loss` or `validation_channels/code/kl`. A sparse `kl` is `kl_from_top_k`."""
-    sources = {"kl": row.get("kl_from"), "logits_loss": row.get("logits_from")}
     groups = {row["split"]: row}
-    groups |= {f"{row['split']}_channels/{name}": part for name, part in row.get("channels", {}).items()}
+    for kind in ("channels", "teachers"):
+        groups |= {f"{row['split']}_{kind}/{name}": part for name, part in row.get(kind, {}).items()}
+
+    def tag(group: str, name: str) -> str:
+        told = groups[group] if group.startswith(f"{row['split']}_teachers/") else row
+        source = told.get({"kl": "kl_from", "logits_loss": "logits_from"}.get(name, ""))
+        return f"{group}/{name}" + (f"_from_{source}" if source else "")
+
     return {
-        f"{group}/{name}" + (f"_from_{sources[name]}" if sources.get(name) else ""): value
+        tag(group, name): value
         for group, metrics in groups.items()
         for name, value in metrics.items()
         if name != "step" and isinstance(value, int | float)

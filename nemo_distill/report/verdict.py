@@ -7,7 +7,12 @@ from collections.abc import Callable
 from nemo_distill.runs.folder import Record
 from nemo_distill.runs.metrics import Row
 
-_SPARSE_SOURCES = {"top_k": "top-k targets", "sample": "sampled targets", "rows": "the rows' log-probabilities"}
+_SPARSE_SOURCES = {
+    "mixed": "targets of several kinds",
+    "top_k": "top-k targets",
+    "sample": "sampled targets",
+    "rows": "the rows' log-probabilities",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,9 +101,8 @@ def measures(record: Record, row: Row) -> list[Measure]:
 
 def _size(record: Record) -> list[Figure]:
     student = record.student.parameters
-    if not record.teacher:
+    if not (teacher := record.teacher.parameters if record.teacher else record.teacher_parameters):
         return [Figure("Parameters", "", count(student), "")]
-    teacher = record.teacher.parameters
     relative = Figure("Size against the teacher", "", percent(student / teacher), "")
     return [Figure("Parameters", "", count(student), count(teacher)), relative]
 

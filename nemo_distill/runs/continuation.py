@@ -6,6 +6,7 @@ from pathlib import Path
 from nemo_distill.errors import BadInput, listing
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.comparison import OF_FIRST_READER, describe_change, differences, fixed_settings, input_paths
+from nemo_distill.recipe.teacher import teacher_key
 from nemo_distill.runs.folder import EXPORTS, Record, RunFolder
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.specs.labels import label_names
@@ -41,9 +42,10 @@ def _changes(folder: RunFolder, recipe: Recipe, record: Record) -> list[str]:
     for key, name in (("student.weights", "student.weights"), ("teacher.cache.path", "teacher.cache")):
         if key in moved and name not in stored.inputs and os.path.exists(moved[key]):
             del moved[key]
-    teachers = recipe.teacher, earlier.teacher
-    if recipe.teacher and recipe.teacher.cache and any(teacher and not teacher.weights for teacher in teachers):
-        moved["teacher.weights"] = "in the cache"  # The cache is compared, and holds the digest of the weights.
+    for name, now in recipe.named_teachers.items():
+        if now.cache and not (now.weights and earlier.named_teachers.get(name, now).weights):
+            # The cache is compared, and holds the digest of the weights.
+            moved |= dict.fromkeys((f"{teacher_key(name)}.{key}" for key in ("weights", "top_k")), "in the cache")
     changed = fixed_settings(earlier, recipe)
     settings = [describe_change(key, *pair) for key, pair in changed.items() if key not in moved]
     return settings or [

@@ -43,6 +43,8 @@ class Record:
     """The ids that end the training data's answers and documents, which an export names as its stop tokens."""
     cache_shards: str | None = None
     """A digest of the teacher cache's files."""
+    teacher_parameters: int | None = None
+    """Also of a teacher that has no `Architecture`."""
 
     @property
     def lasting_steps(self) -> list[int]:

@@ -39,6 +39,16 @@ class Layout:
     def length_multiple(self) -> int:
         return (2 * self.context if self.context > 1 else 1) * (self.tensor if self.sequence else 1)
 
+    def regrouped(self, tensor: int, expert: int) -> "Layout":
+        """A teacher's own layout on these ranks and stages. `tensor` is a multiple of this one's.
+
+        Its tensor ranks take the place of context ranks first, and then of data-parallel ones.
+        """
+        context = self.context // math.gcd(self.context, tensor // self.tensor)
+        return dataclasses.replace(
+            self, tensor=tensor, virtual_pipeline=None, context=context, expert=expert, sequence=tensor > 1
+        )
+
     def padded_vocabulary(self, rows: int) -> int:
         """Each tensor rank's rows are a multiple of 64, as the fastest matrix products need."""
         return round_up(rows, 64 * self.tensor)

@@ -1,29 +1,103 @@
 """The interface of a teacher."""
 
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
 from nemo_distill.data.batches import MicroBatch
+from nemo_distill.generation.batch import Request
+from nemo_distill.generation.sampler import Sampler
 from nemo_distill.losses.sparse import Kind, SparseTargets
-from nemo_distill.models.distiller import Outputs, Targets
+from nemo_distill.models.distiller import Distiller, Outputs, TargetGroup, Targets
 from nemo_distill.models.packed_batch import PackedBatch
 from nemo_distill.plan.job import Job
+from nemo_distill.plan.specs import TeacherSpec
+
+Progress = Callable[[int], None]
 
 
 class Teacher:
-    """For one split, `train` or `validation`. This class itself gives no targets, which is SFT."""
+    """This class itself gives no targets, which is SFT. The methods stand in the order in which they are called."""
 
-    def __init__(self, job: Job, split: str) -> None:
-        self.job, self.split, self.is_training = job, split, split == "train"
+    device: torch.device
+
+    def __init__(self, job: Job, spec: TeacherSpec, members: list["Teacher"], must_stop: Callable[[], bool]) -> None:
+        """`must_stop` tells one that waits for something when to give up."""
+        self.job, self.spec, self.members, self.must_stop, self.split = job, spec, members, must_stop, "train"
+
+    def load(self, device: torch.device, student: list[Distiller]) -> None:
+        """Once, on all ranks, when the process groups are there. `student` is this rank's chunks, if it has any."""
+        self.device = device
+        for member in self.members:
+            member.load(device, student)
+
+    def of_split(self, split: str) -> Self:
+        """The loaded teacher for `train` or `validation`. Both share what `load` made."""
+        other = copy.copy(self)
+        other.split, other.members = split, [member.of_split(split) for member in self.members]
+        return other
+
+    def annotate(self, batches: list[MicroBatch]) -> None:
+        """Add arrays to each batch's `per_target`, or set its `for_teacher`.
+
+        Called on all ranks, and a step ahead in a thread: no collective.
+        """
+
+    def confirm(self, batches: list[PackedBatch]) -> None:
+        """Wait for what `annotate` began. If that failed on any rank, all raise a `ServerError`. Collective."""
+
+    def run(self, batches: list[PackedBatch]) -> None:
+        """Work on the device, and add to each batch's `per_target`. Collective.
+
+        It gets each micro-batch just before the student does; in a pipeline, all of them before the schedule.
+        """
+
+    def targets(self, batch: PackedBatch, outputs: Outputs | None) -> Targets | list[TargetGroup]:
+        """Called on the last pipeline stage, inside the schedule, so it must not wait for the host."""
+        return None
+
+    def answers(self, requests: list[Request], sampler: Sampler, progress: Progress) -> list[list[int]]:
+        """The new tokens that it writes, if its spec `can_answer`. Collective; all ranks give and get the same."""
+        return self.members[0].answers(requests, sampler, progress)
+
+    def tensors(self) -> Iterator[tuple[TeacherSpec, str, Tensor]]:
+        """This rank's weights by name, in which to look for the cause of a NaN."""
+        for member in self.members:
+            yield from member.tensors()
+
+    @property
+    def is_training(self) -> bool:
+        return self.split == "train"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.job.recipe.train.precision == "bf16" else torch.float32
 
     @property
     def source(self) -> str | None:
         """What the metrics give as `logits_from` or `kl_from`. None for the whole vocabulary."""
         return None
 
-    def annotate(self, batches: list[MicroBatch]) -> None:
-        """Add arrays to each batch's `per_target`. Called on all ranks, and a step ahead in a thread: no collective."""
+    def with_sources(self, metrics: dict[str, Any], term: str, key: str) -> dict[str, Any]:
+        """The metrics, with the `source` of their `term` under `key`."""
+        return metrics | ({key: self.source} if term in metrics and self.source else {})
 
-    def targets(self, batch: PackedBatch, outputs: Outputs) -> Targets:
-        """Called on the last pipeline stage, inside the schedule, so it must not wait for the host."""
-        return None
+
+class Dense(Teacher):
+    """One that gives its final hidden states, and so the whole vocabulary."""
+
+    @property
+    def source(self) -> str | None:
+        return "top_k" if self.is_training and self.job.recipe.loss.logits.top_k else None
+
+    @property
+    def taps(self) -> list[str]:
+        """The modules whose outputs the hidden pairs need."""
+        pairs = self.job.recipe.loss.hidden if self.is_training and self.job.learns else []
+        return list(dict.fromkeys(pair.teacher for pair in pairs))
 
 
 def annotated_targets(batch: PackedBatch, kind: Kind) -> SparseTargets | None:

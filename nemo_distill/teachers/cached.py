@@ -9,14 +9,14 @@ from nemo_distill.teachers.base import Teacher, annotated_targets
 class Cached(Teacher):
     @property
     def source(self) -> str:
-        assert self.job.teacher.cache
-        return str(self.job.teacher.cache.settings["mode"]) if self.is_training else "top_k"
+        assert self.spec.cache
+        return str(self.spec.cache.settings["mode"]) if self.is_training else "top_k"
 
     def annotate(self, batches: list[MicroBatch]) -> None:
-        cache = self.job.teacher.cache
+        cache = self.spec.cache
         assert cache
         for batch in batches:
             batch.attach(lambda sequence: cache.read(self.split, sequence))
 
-    def targets(self, batch: PackedBatch, outputs: Outputs) -> Targets:
+    def targets(self, batch: PackedBatch, outputs: Outputs | None) -> Targets:
         return annotated_targets(batch, "sample" if self.source == "sample" else "bucket")

@@ -1,14 +1,17 @@
 """A teacher on the student's ranks and in its layout. The `Distiller` runs it stage by stage, inside the schedule."""
 
-from nemo_distill.models.distiller import Outputs, Targets
+import torch
+
+from nemo_distill.models.distiller import Distiller, Outputs, Targets
 from nemo_distill.models.packed_batch import PackedBatch
-from nemo_distill.teachers.base import Teacher
+from nemo_distill.teachers.megatron import OnMegatron
 
 
-class Colocated(Teacher):
-    def targets(self, batch: PackedBatch, outputs: Outputs) -> Targets:
+class Colocated(OnMegatron):
+    def load(self, device: torch.device, student: list[Distiller]) -> None:
+        super().load(device, student)
+        self.hold([chunk.teacher_model for chunk in student])
+
+    def targets(self, batch: PackedBatch, outputs: Outputs | None) -> Targets:
+        assert outputs
         return outputs.teacher
-
-    @property
-    def source(self) -> str | None:
-        return "top_k" if self.is_training and self.job.recipe.loss.logits.top_k else None

@@ -15,5 +15,5 @@ class FromRows(Teacher):
             for batch in batches:
                 batch.attach_row_logprobs()
 
-    def targets(self, batch: PackedBatch, outputs: Outputs) -> Targets:
+    def targets(self, batch: PackedBatch, outputs: Outputs | None) -> Targets:
         return annotated_targets(batch, "cross_entropy" if self.is_training else "sample")

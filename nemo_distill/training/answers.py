@@ -24,7 +24,7 @@ class GreedyAnswers:
 
     def __init__(self, runner: ModelRunner) -> None:
         self._runner, self._job = runner, runner.job
-        owners = (STUDENT, TEACHER) if self._job.teacher.checkpoint else (STUDENT,)
+        owners = (STUDENT, TEACHER) if self._job.teacher.can_answer else (STUDENT,)
         self._known: dict[str, dict[Request, list[int]]] = {owner: {} for owner in owners}
 
     @property
@@ -57,7 +57,7 @@ class GreedyAnswers:
             limit = self._job.answer_limit(own, len(prompt) - own)
             if length is not None:
                 limit = int(min(length, self._job.most_positions + 1 - len(prompt)))
-            requests.append(Request(prompt, limit))
+            requests.append(Request(prompt, limit, teacher=question.teacher if by == TEACHER else ""))
         return self.to(requests, by)
 
     def judged(self, questions: list[Question], scores: bool) -> list[dict[str, Any]]:

@@ -1,8 +1,8 @@
 """Runs micro-batches through a rank's models, by Megatron's pipeline schedule."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
-from collections.abc import Sequence as Listing
 from typing import Any
 
 import nemo.lightning as nl
@@ -12,19 +12,20 @@ from megatron.core import parallel_state
 from nemo.lightning.megatron_parallel import MegatronLossReduction
 from torch import Tensor
 
-from nemo_distill.arithmetic import ceil_div
-from nemo_distill.data.batches import Batcher, MicroBatch
-from nemo_distill.data.sequences import Sequence
+from nemo_distill.data.batches import MicroBatch
 from nemo_distill.generation.batch import Request
 from nemo_distill.generation.decoder import Decoder
 from nemo_distill.generation.replica import Replica
 from nemo_distill.generation.sampler import Sampler
+from nemo_distill.launch.clock import Clock
 from nemo_distill.models.distiller import STUDENT, Outputs
 from nemo_distill.models.packed_batch import PackedBatch
 from nemo_distill.objectives.metrics import MetricSums
 from nemo_distill.plan.job import Job
 from nemo_distill.plan.memory import prefill_tokens
+from nemo_distill.teachers.base import Teacher
 from nemo_distill.training.provider import ModelProvider
+from nemo_distill.training.rank import Rank
 from nemo_distill.training.strategy import Module, Strategy, build_trainer
 
 LossFn = Callable[[PackedBatch, Outputs], Tensor | None]
@@ -48,16 +49,26 @@ class _Reduction(MegatronLossReduction):
         return torch.zeros(())
 
 
-def _step_functions(loss_fn: LossFn, with_teacher: bool) -> dict[str, Any]:
-    forward_step = lambda chunk, batch: chunk.forward_step(batch, with_teacher)  # noqa: E731
+def _step_functions(loss_fn: LossFn, teacher: Teacher | None, batches: list[PackedBatch]) -> dict[str, Any]:
+    """In a pipeline, a teacher that runs apart does so now: inside the schedule it would stall the other stages."""
+    is_ahead = parallel_state.get_pipeline_model_parallel_world_size() > 1
+    if teacher and is_ahead:
+        teacher.run(batches)
+
+    def forward_step(chunk: Module, batch: PackedBatch) -> Any:
+        if teacher and not is_ahead:
+            teacher.run([batch])
+        return chunk.forward_step(batch, teacher is not None)
+
     return {"data_step": next, "forward_step": forward_step, "loss_reduction": _Reduction(loss_fn)}
 
 
-class ModelRunner:
+class ModelRunner(Rank):
     """A rank's models and trainer. The methods that run or build the models are collective."""
 
-    def __init__(self, job: Job) -> None:
-        self.job, self.provider = job, ModelProvider(job)
+    def __init__(self, job: Job, clock: Clock | None = None) -> None:
+        self.job, self.provider = job, ModelProvider(job, (clock or Clock(math.inf)).must_stop)
+        self.teacher = self.provider.any_teacher
         self.module, self.trainer = Module(self.provider), build_trainer(self.provider)
         self.strategy: Strategy = self.trainer.strategy
         self._is_updated = job.learns
@@ -78,35 +89,12 @@ class ModelRunner:
         self.strategy.train_step = train_step
         self.trainer.fit(self.module, train_dataloaders=steps)
 
-    def batcher(self, average: str = "token") -> Batcher:
-        recipe, layout = self.job.recipe, self.job.layout
-        return Batcher(
-            micro_batch_size=recipe.train.micro_batch_size,
-            dp_rank=parallel_state.get_data_parallel_rank(),
-            dp_size=layout.data,
-            length_multiple=layout.length_multiple,
-            isolate_documents=recipe.data.isolate_documents,
-            channels=self.job.corpus.channels,
-            average=average,
-            ranks_in_step=layout.expert > 1,
-        )
-
-    def micro_batches(self, sequences: Listing[Sequence | None], average: str = "token") -> list[MicroBatch]:
-        """This data-parallel rank's share of a global batch, in as few micro-batches as suit the schedule."""
-        layout = self.job.layout
-        multiple = layout.pipeline if layout.virtual_pipeline else 1
-        count = ceil_div(len(sequences), self.job.recipe.train.micro_batch_size * layout.data * multiple) * multiple
-        batches = self.batcher(average).micro_batches(list(sequences), count)
-        for sequence in (sequence for batch in batches for sequence in batch.sequences):
-            self.job.require_readable(sequence)
-        return batches
-
     def metric_sums(self, names: list[str]) -> MetricSums:
-        return MetricSums(names, self.job.corpus.channels, self.strategy.root_device)
+        return MetricSums(names, self.job.corpus.channels, self.batcher().teachers, self.strategy.root_device)
 
-    def forward_backward(self, batches: list[PackedBatch], loss_fn: LossFn, with_teacher: bool) -> Tensor:
+    def forward_backward(self, batches: list[PackedBatch], loss_fn: LossFn, teacher: Teacher | None) -> Tensor:
         """Zero the gradients, accumulate those of all micro-batches, and average them over the ranks' targets."""
-        self._is_updated, functions = True, _step_functions(loss_fn, with_teacher)
+        self._is_updated, functions = True, _step_functions(loss_fn, teacher, batches)
         loss: Tensor = nl.MegatronStrategy.training_step(self.strategy, iter([(batches,)]), **functions)
         return loss
 
@@ -122,11 +110,15 @@ class ModelRunner:
             yield
             model.train()
 
-    def forward(self, batches: list[MicroBatch], loss_fn: LossFn) -> None:
+    def forward(self, batches: list[MicroBatch], loss_fn: LossFn, teacher: Teacher | None = None) -> None:
         """Run micro-batches in evaluation mode, and give each one's outputs to `loss_fn`."""
+        if teacher:
+            teacher.annotate(batches)
         packed = [PackedBatch.of(batch, self.job.layout.sequence, self.strategy.root_device) for batch in batches]
+        if teacher:
+            teacher.confirm(packed)
         with self.evaluating():
-            functions = _step_functions(loss_fn, with_teacher=True)
+            functions = _step_functions(loss_fn, teacher, packed)
             self.strategy.megatron_parallel.validation_step(iter([(packed,)]), **functions)
 
     def answers(
@@ -137,15 +129,10 @@ class ModelRunner:
         progress: Callable[[int], None] | None = None,
     ) -> list[list[int]]:
         """The new tokens that the job's student or teacher writes. All ranks give and get the same."""
-        job, chunks = self.job, self.strategy.chunks
-        models = chunks if by == STUDENT else [chunk.teacher_model for chunk in chunks]
-        replica = Replica(models, job.vocab_size, self.strategy.root_device)
+        job, progress = self.job, progress or (lambda done: None)
         sizes = job.recipe.sampling.batch_size, prefill_tokens(job.recipe, job.layout)
         with self.evaluating():
-            return Decoder(replica, job.asking.ends, *sizes).answers(requests, sampler, progress or (lambda done: None))
-
-    def any_rank(self, *flags: bool) -> list[bool]:
-        """For each flag, whether it is true on any rank. Collective."""
-        votes = torch.stack([torch.full((), float(flag), device=self.strategy.root_device) for flag in flags])
-        torch.distributed.all_reduce(votes)
-        return list(map(bool, votes.tolist()))
+            if by != STUDENT:
+                return self.teacher.answers(requests, sampler, progress)
+            replica = Replica(self.strategy.chunks, job.vocab_size, self.strategy.root_device)
+            return Decoder(replica, job.asking.ends, *sizes).answers(requests, sampler, progress)

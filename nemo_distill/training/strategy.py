@@ -11,13 +11,12 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from nemo.collections import llm
 from torch import Tensor
 
-from nemo_distill.launch import rank_io
 from nemo_distill.launch.rank import open_store
 from nemo_distill.models.distiller import Distiller
 from nemo_distill.models.packed_batch import PackedBatch
 from nemo_distill.portable.stack import collective_timeout, regroup
 from nemo_distill.training.pipeline import PipelineSteps
-from nemo_distill.training.provider import ModelProvider
+from nemo_distill.training.provider import ModelProvider, report_runs_on
 
 
 class Module(llm.GPTModel):
@@ -57,10 +56,9 @@ class Strategy(nl.MegatronStrategy):
 
     def setup(self, trainer: nl.Trainer) -> None:
         super().setup(trainer)
-        rank_io.report(runs_on := self.lightning_module.provider.runs_on())
-        print(runs_on.text)  # to the rank's log
+        report_runs_on(self.lightning_module.provider.job)
         torch.cuda.synchronize()  # NeMo has moved the parameters into their buffers on a stream of its own.
-        self.lightning_module.provider.load(self.chunks)
+        self.lightning_module.provider.load(self.chunks, self.root_device)
 
     def training_step(self, dataloader_iter: Iterator[Any]) -> Tensor:
         return self.train_step(next(dataloader_iter)[0])

@@ -4,9 +4,10 @@ NeMo's trainer calls `optimizer.step(closure)`, and the closure calls `train_ste
 clipping and the update between them. The host waits for the device twice: for the gradient's norm, and for the metrics.
 """
 
+import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import lightning.pytorch as pl
@@ -24,7 +25,7 @@ from nemo_distill.objectives.metrics import MetricSums
 from nemo_distill.plan.job import Job
 from nemo_distill.plan.schedule import learning_rate
 from nemo_distill.runs.folder import RunFolder
-from nemo_distill.teachers import build_teacher
+from nemo_distill.serving.connection import ServerError
 from nemo_distill.training.answers import GreedyAnswers
 from nemo_distill.training.checkpoints import Checkpointer
 from nemo_distill.training.diagnosis import cause_of_nan
@@ -58,10 +59,12 @@ class TrainLoop(pl.Callback):
 
     def __init__(self, job: Job, done: int, steps: int, deadline: float) -> None:
         self.job, self.recipe, self.step, self.steps = job, job.recipe, done, steps
-        self.runner, self.folder, self.clock = ModelRunner(job), RunFolder.of(job.recipe), Clock(deadline)
+        self.folder, self.clock, self._saved = RunFolder.of(job.recipe), Clock(deadline), done
+        self.runner = ModelRunner(job, self.clock)
         self.source = OnPolicySource(self.runner) if job.recipe.train.on_policy else CorpusSource(job)
         self.answers = GreedyAnswers(self.runner)
-        self.teacher, self.objective = build_teacher(job, "train"), build_objective(job)
+        self.objective = build_objective(job)
+        self.teacher = self.runner.teacher if self.objective.needs_teacher else None
         self.optimizer = Optimizer(job.recipe.optim, self.runner.provider.transforms)
         self.checkpointer = Checkpointer(self.runner, self.folder, job.recipe.train.keep_checkpoints)
 
@@ -72,7 +75,8 @@ class TrainLoop(pl.Callback):
         sequences = self.source.sequences(step)
         batches = self.runner.micro_batches(sequences, self.recipe.loss.average)
         self.source.annotate(batches)
-        self.teacher.annotate(batches)
+        if self.teacher:
+            self.teacher.annotate(batches)
         tokens = sum(sequence.length for sequence in sequences)
         # The routers' terms are means over the global batch.
         size = (tokens, sum(sequence.target_count for sequence in sequences)) if self.job.router_weights else None
@@ -83,15 +87,19 @@ class TrainLoop(pl.Callback):
 
         The tensor is a placeholder for Lightning. The loss is in `self.metrics`, and not yet summed over the ranks.
         """
+        if self.teacher:
+            with self._saving_if_server_fails():
+                self.teacher.confirm(data.batches)
         self.step, self.data = data.step, data
         self.metrics = self.runner.metric_sums(self.objective.train_metrics)
 
         def loss_fn(batch: PackedBatch, outputs: Outputs) -> Tensor:  # on the last pipeline stage alone
-            return self.objective.loss(batch, outputs, self.teacher.targets(batch, outputs), self.metrics)
+            targets = self.teacher.targets(batch, outputs) if self.teacher else None
+            return self.objective.loss(batch, outputs, targets, self.metrics)
 
         self.optimizer.set_lr(learning_rate(self.recipe.optim, self.step, self.steps))
         seed_dropout(self.recipe.seed, self.step)
-        return self.runner.forward_backward(data.batches, loss_fn, self.objective.needs_teacher)
+        return self.runner.forward_backward(data.batches, loss_fn, self.teacher)
 
     def on_train_batch_end(self, *_: Any) -> None:
         """The second half, after the update: log, save, validate, and stop if a signal or the deadline says so."""
@@ -105,14 +113,14 @@ class TrainLoop(pl.Callback):
             self.checkpointer.commit()
         stop = bool(sums["stop"]) and not is_last
         # A validation can be long, so it comes after the save. One that a stop cuts short is made at the resume.
-        if is_saved := stop or is_last or step % (train.save_every or 1) == 0:
-            self.checkpointer.save(step, self.job.saves_in_background and not (stop or is_last))
+        if stop or is_last or step % (train.save_every or 1) == 0:
+            self._save(self.job.saves_in_background and not (stop or is_last))
         if is_last:
             self._validate()
         elif not stop and step % (train.eval_every or 1) == 0:
             stop = not self._validate(self._stop_requested) or self._stop_requested()
-            if stop and not is_saved:
-                self.checkpointer.save(step, in_background=False)
+            if stop:
+                self._save(in_background=False)
         self.clock.seconds["save"] = self.checkpointer.seconds_to_stop or self.clock.seconds["save"]
         if stop:
             self.checkpointer.finish()
@@ -133,6 +141,24 @@ class TrainLoop(pl.Callback):
 
     def on_exception(self, _trainer: Any, _module: Any, exception: BaseException) -> None:
         rank_io.fail(exception)  # before Lightning tidies up, which may wait for ranks that have not failed
+
+    def _save(self, in_background: bool) -> None:
+        if self._saved < self.step:
+            self.checkpointer.save(self.step, in_background)
+            self._saved = self.step
+
+    @contextlib.contextmanager
+    def _saving_if_server_fails(self) -> Iterator[None]:
+        """All ranks learn of that together, and between two updates."""
+        try:
+            yield
+        except ServerError as error:
+            self._save(in_background=False)
+            self.checkpointer.finish()
+            state = (
+                f"after step {self.step} of {self.steps}, with a checkpoint" if self.step else "before its first step"
+            )
+            raise type(error)(f"{error}. The run stopped {state}. The same command continues it.") from None
 
     def _stop_requested(self) -> bool:
         """Asks all ranks during a validation, and names a checkpoint that they have written meanwhile."""
@@ -161,15 +187,13 @@ class TrainLoop(pl.Callback):
             row |= {"loss": row["loss"] + weight * sums[name], name: sums[name]}
         if not math.isfinite(row["loss"] + grad_norm):
             self._fail(f"the loss is {row['loss']} and the gradient's norm {grad_norm}", updates=self.step - 1)
-        if "logits_loss" in row and self.teacher.source:
-            row["logits_from"] = self.teacher.source
-        row |= self.source.metrics
+        row = self.runner.teacher.with_sources(row, "logits_loss", "logits_from") | self.source.metrics
         speed = self.data.tokens / (time.perf_counter() - self._started)
         self._log("train", row | {"grad_norm": grad_norm, "lr": self.optimizer.lr, "tokens_per_second": speed})
 
     def _validate(self, gives_way: Callable[[], bool] = lambda: False) -> bool:
         """Returns False if it was cut short, which happens when `gives_way()` is true between two batches."""
-        with self.clock.timing("validation"):
+        with self.clock.timing("validation"), self._saving_if_server_fails():
             if (metrics := validate(self.runner, self.answers, gives_way)) is None:
                 return False
             for name in ("student_ce", "mse"):

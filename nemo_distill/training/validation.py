@@ -12,7 +12,6 @@ from nemo_distill.models.distiller import Outputs
 from nemo_distill.models.packed_batch import PackedBatch
 from nemo_distill.objectives import build_objective
 from nemo_distill.plan.job import Job
-from nemo_distill.teachers import build_teacher
 from nemo_distill.training.answers import GreedyAnswers
 from nemo_distill.training.runner import ModelRunner
 
@@ -39,22 +38,20 @@ def validate(
     job, size = runner.job, runner.job.recipe.train.global_batch_size
     answers.forget_students()
     split = _sequences(job, answers)
-    teacher, objective = build_teacher(job, "validation"), build_objective(job)
+    teacher, objective = runner.teacher.of_split("validation"), build_objective(job)
     metrics = runner.metric_sums(objective.eval_metrics)
 
     def score(batch: PackedBatch, outputs: Outputs) -> None:
-        metrics.count_targets(batch.per_target["channels"])
-        objective.evaluate(batch, outputs, teacher.targets(batch, outputs), metrics)
+        objective.score(batch, outputs, teacher.targets(batch, outputs), metrics)
 
     for start in range(0, len(split), size):
         if start and gives_way():
             return None
         rank_io.report(Progress("Validating", start, len(split)))
-        teacher.annotate(batches := runner.micro_batches(split[start : start + size]))
-        runner.forward(batches, score)
+        runner.forward(runner.micro_batches(split[start : start + size]), score, teacher)
     means = metrics.all_reduce()[0]
     means |= {"answers_from": "student"} if isinstance(split[-1], Answered) else {}
-    return means | ({"kl_from": teacher.source} if "kl" in means and teacher.source else {})
+    return teacher.with_sources(means, "kl", "kl_from")
 
 
 def evaluate(job: Job, shown: list[Question], length: int | None) -> tuple[dict[str, Any], dict[str, list[list[int]]]]:

@@ -4,6 +4,7 @@ Each step is judged from the weights that the step before stored, so no error gr
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,10 +18,11 @@ from nemo_distill.hf.files import Tensors, read_hf
 from nemo_distill.models.gpt import CLASSIFIER_KEY
 from nemo_distill.plan.job import Job
 from nemo_distill.recipe.loss import Logits
+from nemo_distill.recipe.models import Model as Section
 from nemo_distill.runs.folder import RunFolder
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.verify.inputs import model_class
-from nemo_distill.verify.reference import Model, label_term, step_loss, teacher_term
+from nemo_distill.verify.reference import Model, label_term, step_loss, taught_by, teacher_term
 from nemo_distill.verify.twins import STEPS
 
 Error = tuple[float, str]
@@ -85,15 +87,18 @@ class _Run:
 
     def __init__(self, job: Job) -> None:
         self._job, self._folder, self._optim = job, RunFolder.of(job.recipe), job.recipe.optim
-        self._start = self._twin("student", job.student.arch)
-        teacher = self._folder.record().teacher
-        self._teacher = Model(teacher, self._twin("teacher", teacher), job) if teacher else None
+        self._start, self._specs = (
+            self._twin(job.recipe.student, job.student.arch),
+            job.teacher.members or [job.teacher],
+        )
+        self._teachers = {
+            one.name: Model(one.arch, self._twin(one.section, one.arch), job) for one in self._specs if one.model
+        }
         states = [_stored_state(job, step) for step in range(1, STEPS + 1)]
         self._states = [self._state_before(states[0]), *states]
 
-    def _twin(self, owner: str, arch: Architecture) -> Tensors:
-        folder = Path(getattr(self._job.recipe, owner).weights)
-        return {name: tensor.double() for name, tensor in read_hf(folder, arch, owner).items()}
+    def _twin(self, section: Section, arch: Architecture) -> Tensors:
+        return {name: tensor.double() for name, tensor in read_hf(Path(section.weights or ""), arch, "twin").items()}
 
     def _rounded(self, tensor: Tensor) -> Tensor:
         return tensor.bfloat16().double() if self._job.recipe.train.precision == "bf16" else tensor
@@ -129,7 +134,7 @@ class _Run:
         job, size = self._job, self._job.recipe.train.global_batch_size
         leaves = {name: weight.clone().requires_grad_() for name, weight in self._states[step - 1].weights.items()}
         sequences = job.corpus.in_training_order(job.recipe.seed, (step - 1) * size, step * size)
-        loss = step_loss(job, self._student(leaves), self._teacher if job.teacher.resident else None, sequences)
+        loss = step_loss(job, self._student(leaves), self._teachers, sequences)
         gradients = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True, materialize_grads=True)
         norm = torch.stack([gradient.norm() for gradient in gradients]).norm()
         row = self._folder.metrics.rows("train")[step - 1]
@@ -157,10 +162,15 @@ class _Run:
         job, task, student = self._job, self._job.recipe.task, self._student(self._states[-1].weights)
         sequences, row = job.corpus.validation.between(0, len(job.corpus.validation)), self._folder.metrics.rows()[-1]
         ours = [student(sequence, [])[0] for sequence in sequences]
-        theirs = [self._teacher(sequence, [])[0] for sequence in sequences] if self._teacher else []
+        theirs = [torch.zeros_like(logits) for logits in ours]
+        for (name, teacher), (sequence, logits) in itertools.product(
+            self._teachers.items(), zip(sequences, theirs, strict=True)
+        ):
+            own = taught_by(sequence, name)
+            logits[own] = teacher(sequence, [])[0][own]
         names = ("mse", "mse_to_teacher") if task == "regression" else ("student_ce", "kl")
         terms = {names[0]: [label_term(task, *pair) for pair in zip(sequences, ours, strict=True)]}
-        if job.teacher.resident:
+        if all(spec.is_live for spec in self._specs):
             terms[names[1]] = [teacher_term(job, Logits(), *each) for each in zip(sequences, ours, theirs, strict=True)]
         errors = {
             "validation": _worst((_relative(row[name], torch.cat(parts).mean()), name) for name, parts in terms.items())
@@ -170,11 +180,14 @@ class _Run:
         student.use(exported)
         again = [student(sequence, [])[0] for sequence in sequences]
         errors["export"] = _relative(torch.cat(again), torch.cat(ours)), "logits"
-        if job.teacher.cache:
-            stored = [job.teacher.cache.read("validation", sequence)["logprobs"] for sequence in sequences]
-            found = torch.cat([torch.from_numpy(part) for part in stored]).exp()
-            wanted = torch.cat(theirs).softmax(1).topk(found.shape[1]).values
-            errors["cache"] = _relative(found, wanted), "probabilities"
+        of_caches = []
+        for spec in self._specs:
+            if spec.cache and (own := torch.cat([taught_by(sequence, spec.name) for sequence in sequences])).any():
+                stored = [spec.cache.read("validation", sequence)["logprobs"] for sequence in sequences]
+                found = torch.cat([torch.from_numpy(part) for part in stored]).exp()
+                wanted = torch.cat(theirs)[own].softmax(1).topk(found.shape[1]).values
+                of_caches.append((_relative(found, wanted), "probabilities"))
+        errors |= {"cache": _worst(of_caches)} if of_caches else {}
         return errors
 
 

@@ -40,29 +40,29 @@ def _write_model(folder: Path, arch: Architecture, task: str, words: int) -> Non
 
 def _row(draw: random.Random, recipe: Recipe, words: int, num_labels: int | None) -> dict[str, Any]:
     ids = [draw.randrange(2, words) for _ in range(draw.choice((5, 12, 23, 37, 70)))]
+    routed = {"teacher": draw.choice(sorted(recipe.teachers))} if recipe.teachers else {}
     if num_labels:
         labels = {
             "single_label": draw.randrange(num_labels),
             "multi_label": [float(draw.random() < 0.5) for _ in range(num_labels)],
             "regression": [draw.gauss() for _ in range(num_labels)],
         }
-        return {"input_ids": ids, "label": labels[recipe.task]}
+        return {"input_ids": ids, "label": labels[recipe.task]} | routed
     prompt = draw.randrange(1, len(ids) - 1)
     row: dict[str, Any] = {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}
-    if not recipe.teacher and not recipe.loss.lm.weight:  # Then the rows are the teacher.
+    if not recipe.named_teachers and not recipe.loss.lm.weight:  # Then the rows are the teacher.
         row["logprobs_indices"] = [draw.sample(range(words), 2) for _ in ids[prompt:]]
         row["logprobs_vals"] = [[-0.5, -1.5] for _ in ids[prompt:]]
-    return row
+    return row | routed
 
 
 def write_inputs(cases: list[tuple[Case, Layout, Path]]) -> None:
     for case, layout, folder in cases:
         words, draw = twins.vocabulary(layout), random.Random(0)
         torch.manual_seed(0)
-        for owner, arch in (("teacher", case.teacher), ("student", case.student)):
-            if arch:
-                twin = twins.twin_of(arch, layout, owner == "teacher")
-                _write_model(folder / owner, twin, case.recipe.task, words)
+        for teacher in twins.teachers_of(case, layout):
+            _write_model(folder / teacher.key, teacher.arch, case.recipe.task, words)
+        _write_model(folder / "student", twin := twins.twin_of(case.student, layout, False), case.recipe.task, words)
         for name, count in (("train", 8 * twins.global_batch_size(case, layout)), ("validation", 6)):
             rows = (_row(draw, case.recipe, words, twin.num_labels) for _ in range(count))
             (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

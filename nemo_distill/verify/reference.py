@@ -5,13 +5,14 @@ It shares no code with `losses/`. Shapes: n targets, V the vocabulary or a class
 
 import collections
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nemo_distill.cache.folder import TeacherCache
 from nemo_distill.data.sequences import Segment, Sequence
 from nemo_distill.families import FAMILIES
 from nemo_distill.families.weights import ModuleNames
@@ -23,7 +24,9 @@ from nemo_distill.verify.inputs import hf_model
 
 
 def _module_name(name: str, own: ModuleNames) -> str:
-    """What `transformers` calls the module of a hidden pair."""
+    """What `transformers` calls the module of a hidden pair, within its trunk."""
+    if name.startswith(f"{own.trunk}."):
+        return name.removeprefix(f"{own.trunk}.")
     if not name.startswith("decoder.layers."):
         return own.embedding_output or own.embedding if name == "embedding" else own.final_norm
     parts = {"layers": own.layers, "self_attention": own.attention, "mlp": own.mlp}
@@ -79,6 +82,10 @@ class Model:
         return torch.cat(found.pop("")), {name: torch.cat(parts) for name, parts in found.items()}
 
 
+Teachers = dict[str, Model]
+"""By name."""
+
+
 def _joined(segments: list[Segment], column: str) -> Tensor:
     return torch.from_numpy(np.concatenate([getattr(segment, column) for segment in segments]).astype(np.int64))
 
@@ -105,25 +112,28 @@ def _kept(probabilities: Tensor, ids: Tensor, renormalize: bool = False) -> Tens
     return top / top.sum(1, keepdim=True) if renormalize else torch.cat([top, 1 - top.sum(1, keepdim=True)], 1)
 
 
-def _sparse_term(job: Job, sequence: Sequence, s: Tensor) -> Tensor:
+def _sparse_term(job: Job, cache: TeacherCache | None, sequence: Sequence, s: Tensor) -> Tensor:
     """Against what a cache holds, or the rows bring."""
-    if job.teacher.cache:
-        stored = job.teacher.cache.read("train", sequence)
+    if cache:
+        stored = cache.read("train", sequence)
         ids, t = torch.from_numpy(stored["indices"]).long(), torch.from_numpy(stored["logprobs"]).double().exp()
     else:
         given = [segment.logprobs for segment in sequence.segments if segment.logprobs]
         indices, logprobs = (torch.from_numpy(np.concatenate(column)) for column in zip(*given, strict=True))
         ids, t = indices.long(), logprobs.double().exp()
-    if job.teacher.cache and job.teacher.cache.settings["mode"] == "top_k":
+    if cache and cache.settings["mode"] == "top_k":
         return _divergence(job.recipe.loss.logits, _kept(s, ids), torch.cat([t, 1 - t.sum(1, keepdim=True)], 1))
     cross_entropy = -(t * s.gather(1, ids.clamp(min=0)).log()).sum(1)
-    return cross_entropy + torch.xlogy(t, t).sum(1) if job.teacher.cache else cross_entropy
+    return cross_entropy + torch.xlogy(t, t).sum(1) if cache else cross_entropy
 
 
-def teacher_term(job: Job, settings: Logits, sequence: Sequence, student: Tensor, teacher: Tensor | None) -> Tensor:
+def teacher_term(
+    job: Job, settings: Logits, sequence: Sequence, student: Tensor, teacher: Tensor | TeacherCache | None
+) -> Tensor:
+    """Against a teacher's logits, its cache, or else what the rows bring."""
     task, temperature = job.recipe.task, settings.temperature
-    if teacher is None:
-        term = _sparse_term(job, sequence, (student / temperature).softmax(1))
+    if not isinstance(teacher, Tensor):
+        term = _sparse_term(job, teacher, sequence, (student / temperature).softmax(1))
     elif task == "regression":
         term = (student - teacher).square().mean(1)
     elif task == "multi_label":
@@ -149,15 +159,25 @@ def label_term(task: str, sequence: Sequence, logits: Tensor) -> Tensor:
     return each.mean(1)
 
 
-def _terms(job: Job, student: Model, teacher: Model | None, sequence: Sequence) -> Tensor:
+def taught_by(sequence: Sequence, name: str) -> Tensor:
+    """[n]: whether each target lies in a row of this teacher."""
+    return torch.tensor([one.teacher == name for one in sequence.segments for _ in range(one.target_count)])
+
+
+def _terms(job: Job, student: Model, teachers: Teachers, sequence: Sequence) -> Tensor:
     """[3, n]: the logits term, the lm term, and the weighted sum of the hidden terms."""
-    loss = job.recipe.loss
+    loss, their_states = job.recipe.loss, dict[str, Tensor]()
     ours, our_states = student(sequence, [pair.student for pair in loss.hidden])
-    with torch.no_grad():
-        theirs, their_states = teacher(sequence, [pair.teacher for pair in loss.hidden]) if teacher else (None, {})
     lm = label_term(job.recipe.task, sequence, ours)
-    hidden = torch.zeros_like(lm)
-    logits = teacher_term(job, loss.logits, sequence, ours, theirs) if loss.logits.weight else hidden
+    logits = hidden = torch.zeros_like(lm)
+    for spec in job.teacher.members or [job.teacher]:
+        own, theirs = taught_by(sequence, spec.name), cast(Tensor | TeacherCache | None, spec.cache)
+        if spec.is_live:
+            with torch.no_grad():
+                every, their_states = teachers[spec.name](sequence, [pair.teacher for pair in loss.hidden])
+            theirs = every[own]
+        if loss.logits.weight and own.any():
+            logits = logits.masked_scatter(own, teacher_term(job, loss.logits, sequence, ours[own], theirs))
     for number, pair in enumerate(loss.hidden):
         weight, bias = (student.tensors[f"projections.{number}.{part}"] for part in ("weight", "bias"))
         given, wanted = F.linear(our_states[pair.student], weight, bias), their_states[pair.teacher]
@@ -167,14 +187,14 @@ def _terms(job: Job, student: Model, teacher: Model | None, sequence: Sequence) 
     return torch.stack([logits, lm * (-lm.detach()).exp() if loss.lm.dft else lm, hidden])
 
 
-def step_loss(job: Job, student: Model, teacher: Model | None, sequences: list[Sequence]) -> Tensor:
+def step_loss(job: Job, student: Model, teachers: Teachers, sequences: list[Sequence]) -> Tensor:
     loss, micro = job.recipe.loss, job.recipe.train.micro_batch_size
     counts = [torch.tensor([segment.target_count for segment in sequence.segments]) for sequence in sequences]
     if loss.average == "token":
         weights = [torch.ones(int(own.sum()), dtype=torch.float64) for own in counts]
     else:  # No row here has a context_id, so each is a context of its own.
         weights = [(1 / own.double()).repeat_interleave(own) for own in counts]
-    sums = torch.stack([_terms(job, student, teacher, s) @ own for s, own in zip(sequences, weights, strict=True)])
+    sums = torch.stack([_terms(job, student, teachers, s) @ own for s, own in zip(sequences, weights, strict=True)])
     total = torch.zeros((), dtype=torch.float64)
     for logits, lm, hidden in (part.sum(0) for part in sums.split(micro)):
         taught = loss.logits.weight * logits + hidden

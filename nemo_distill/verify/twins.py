@@ -1,12 +1,18 @@
 """A case's twins: models of the same families and features, at the least sizes that the layout divides."""
 
+import dataclasses
 import math
 import re
 from pathlib import Path
 from typing import Any
 
+from nemo_distill.families import FAMILIES
 from nemo_distill.families.rope import longrope_attention_factor
 from nemo_distill.hf.config import is_exportable
+from nemo_distill.launch.tasks import Task
+from nemo_distill.plan.constraints import LayoutConstraints
+from nemo_distill.plan.placement import place
+from nemo_distill.plan.specs import ModelSpec, TeacherSpec
 from nemo_distill.recipe import Recipe
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.specs.layout import Layout
@@ -25,7 +31,7 @@ def vocabulary(layout: Layout) -> int:
     return 128 * layout.tensor - 5
 
 
-def twin_of(arch: Architecture, layout: Layout, is_teacher: bool) -> Architecture:
+def twin_of(arch: Architecture, layout: Layout, is_teacher: bool, words: int | None = None) -> Architecture:
     """The head size stays, as it decides the attention kernel. The teacher is wider and deeper."""
     unit, experts = math.lcm(32, layout.tensor), arch.num_moe_experts and max(4, 2 * layout.expert)
     hidden = unit * (2 + is_teacher)
@@ -40,7 +46,7 @@ def twin_of(arch: Architecture, layout: Layout, is_teacher: bool) -> Architectur
         num_query_groups=layout.tensor,
         num_attention_heads=layout.tensor * min(2, arch.num_attention_heads // arch.groups),
         kv_channels=arch.head_size,
-        vocab_size=vocabulary(layout) + 2 * is_teacher,
+        vocab_size=(words or vocabulary(layout)) + 2 * is_teacher,
         seq_length=max(SEQ_LENGTH, arch.seq_length),
         window_size=arch.window_size and (7, 0),
         window_attn_skip_freq=arch.window_attn_skip_freq and (1, 0),
@@ -65,6 +71,28 @@ def twin_of(arch: Architecture, layout: Layout, is_teacher: bool) -> Architectur
     )
 
 
+def teachers_of(case: Case, layout: Layout) -> list[TeacherSpec]:
+    """Their twins, which suit the student's layout and their own."""
+    twins = []
+    for name, section in case.recipe.named_teachers.items():
+        kind = "transformers" if section.backend == "transformers" else "regrouped"
+        spec = TeacherSpec(kind, name, section, ModelSpec(case.teachers[name]))
+        own = spec.layout_on(layout)
+        sizes = dataclasses.replace(layout, tensor=own.tensor, expert=own.expert)
+        twin = twin_of(spec.arch, sizes, True, vocabulary(layout))
+        if spec.runs_on_transformers and twin.num_moe_experts:  # No recipe can change that for bf16 alone.
+            twin = twin.changed(moe_router_topk=twin.num_moe_experts)
+        twins.append(dataclasses.replace(spec, model=ModelSpec(twin)))
+    return twins
+
+
+def layout_of(case: Case, task: Task | None = None) -> Layout:
+    """With as many ranks as a teacher's own layout needs."""
+    students = place(LayoutConstraints({}, case.recipe, trains=False), task)
+    apart = tuple(teacher for teacher in teachers_of(case, students) if teacher.section.parallel)
+    return place(LayoutConstraints({}, case.recipe, False, apart), task) if apart else students
+
+
 def _without_router_noise(config: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in config.items() if name not in ("moe_z_loss_coeff", "moe_input_jitter_eps")}
 
@@ -78,19 +106,34 @@ def twin_recipe(case: Case, layout: Layout, precision: str, inputs: Path, output
     """The case's layout, layers and loss, on the twins and the rows in `inputs`."""
     given = case.recipe.model_dump(exclude_none=True)
     loss, models = given["loss"], dict[str, Any]()
-    for owner, arch in (("student", case.student), ("teacher", case.teacher)):
-        if arch is None:
-            continue
-        twin = twin_of(arch, layout, owner == "teacher")
-        models[owner] = {"weights": str(inputs / owner), "config": _without_router_noise(arch.other)}
-        if cache := given.get(owner, {}).get("cache"):
-            models[owner]["cache"] = cache | {"path": str(inputs / f"cache-{precision}"), "k": _ENTRIES}
+
+    def section(key: str, arch: Architecture, twin: Architecture) -> dict[str, Any]:
+        config = _without_router_noise(arch.other)
         if twin.num_moe_experts and precision == "bf16":  # Rounding would send some tokens to other experts.
-            models[owner]["config"]["moe_router_topk"] = twin.num_moe_experts
+            config["moe_router_topk"] = twin.num_moe_experts
         for pair in loss["hidden"]:
-            if found := re.search(r"\d+", pair[owner]):
+            if found := re.search(r"\d+", pair[key]):
                 layer = min(int(found[0]) * twin.num_layers // arch.num_layers, twin.num_layers - 1)
-                pair[owner] = pair[owner].replace(found[0], str(layer), 1)
+                pair[key] = pair[key].replace(found[0], str(layer), 1)
+        return {"weights": str(inputs / key), "config": config}
+
+    models["student"] = section("student", case.student, twin_of(case.student, layout, False))
+    for teacher in teachers_of(case, layout):
+        own = section(teacher.key, case.teachers[teacher.name], teacher.arch)
+        own |= teacher.section.model_dump(include={"backend", "parallel"}, exclude_none=True)
+        if teacher.section.cache or teacher.section.url:
+            mode = teacher.section.cache.mode if teacher.section.cache else "top_k"
+            own["cache"] = {"path": str(inputs / f"{teacher.key}-cache-{precision}"), "mode": mode, "k": _ENTRIES}
+        if teacher.runs_on_transformers:
+            own["config"], names = {}, FAMILIES[teacher.arch.family].modules
+            for pair in loss["hidden"]:  # A stand-in has other modules.
+                pair["teacher"] = f"{names.trunk}.{names.layers}.{teacher.arch.num_layers - 2}"
+        if teacher.name:
+            models.setdefault("teachers", {})[teacher.name] = own
+        else:
+            models["teacher"] = own
+    if all(one.cache or one.url for one in case.recipe.named_teachers.values()):
+        loss["logits"].pop("top_k", None)
     if lora := given["student"].get("lora"):
         rank = math.lcm(8, layout.tensor)
         models["student"]["lora"] = lora | {"rank": rank, "alpha": 2 * rank}
@@ -114,7 +157,8 @@ def twin_recipe(case: Case, layout: Layout, precision: str, inputs: Path, output
             "loss": loss,
             "optim": given["optim"] | optim,
             "train": train,
-            "parallel": given["parallel"] | {"bucket_size": 20_000},  # Several buckets overlap, as a real model's do.
+            "parallel": given["parallel"]
+            | {"devices": layout.devices, "bucket_size": 20_000},  # Several buckets overlap, as a real model's do.
         },
         context={"resolved": True},
     )

@@ -1,6 +1,10 @@
 """`cache`: run the teacher alone, and store what the student will need of it."""
 
-from nemo_distill.cache.folder import SPLITS, TeacherCache
+import dataclasses
+import functools
+from pathlib import Path
+
+from nemo_distill.cache.folder import SPLITS
 from nemo_distill.data.tokenizer import has_tokenizer
 from nemo_distill.launch.entrypoints import Entrypoint
 from nemo_distill.launch.launcher import Launcher, run_as_leader
@@ -9,6 +13,8 @@ from nemo_distill.launch.tasks import deadline
 from nemo_distill.manifest import write_folder
 from nemo_distill.plan.placement import accelerator_for
 from nemo_distill.plan.plan import Plan
+from nemo_distill.plan.specs import TeacherSpec
+from nemo_distill.plan.teacher import for_teacher_alone
 from nemo_distill.recipe import Recipe
 from nemo_distill.report.terminal import Display, console
 from nemo_distill.shared import is_whole
@@ -18,32 +24,43 @@ from nemo_distill.workflows.context import CommandContext
 
 
 def fill(plan: Plan, ctx: CommandContext, until: float) -> None:
-    cache = plan.cache_of_weights()
-    with locked(cache.path / ".lock", f"another process is filling {cache.path}; wait for it"):
-        ctx.mending(lambda: _fill(plan, cache, ctx, until))
+    """The cache of each teacher that has one, in turn."""
+    for teacher in plan.models.teachers:
+        if teacher.section.cache:
+            path = Path(teacher.section.cache.path)
+            with locked(path / ".lock", f"another process is filling {path}; wait for it"):
+                ctx.mending(functools.partial(_fill, plan, teacher, ctx, until))
 
 
-def _fill(plan: Plan, cache: TeacherCache, ctx: CommandContext, until: float) -> None:
-    teacher = plan.models.teacher
-    assert teacher and teacher.weights
-    described = {"weights": teacher.weights.location, "architecture": teacher.arch.model_dump(mode="json")}
-    cache.start({"teacher": described, "template_date": plan.recipe.data.template_date})
+def _fill(plan: Plan, teacher: TeacherSpec, ctx: CommandContext, until: float) -> None:
+    cache = plan.cache_of_weights(teacher)
+    if teacher.is_served:
+        teacher = dataclasses.replace(
+            teacher, section=teacher.section.model_copy(update={"top_k": cache.settings["k"]})
+        )
+        if not cache.recorded() or cache.damaged() or any(map(cache.missing, SPLITS)):
+            teacher = starting.ready(teacher, plan.server_use, ctx)
+            cache = plan.cache_of_weights(teacher)  # now with the name of the server's model
+    described = {"weights": teacher.stored and teacher.stored.location, "vocab_size": teacher.vocab_size}
+    arch = teacher.model and teacher.arch.model_dump(mode="json")
+    cache.start({"teacher": described | {"architecture": arch}, "template_date": plan.recipe.data.template_date})
     if not is_whole(cache.path / "tokenizer", trusts_unsealed=has_tokenizer(cache.path / "tokenizer")):
         write_folder(cache.path / "tokenizer", plan.models.tokenizer.pretrained.save_pretrained, cache.path)
     if any(map(cache.missing, SPLITS)):
-        job = plan.job_for(starting.loaded(teacher, ctx))
+        job = plan.job_of_teachers(
+            [teacher if teacher.is_served else starting.ready(teacher, plan.server_use, ctx)], routed=False
+        )
         ctx.launcher.logs = cache.path / "logs"
         ctx.on_ranks(Entrypoint.FILL_CACHE, job, cache, until, can_stop=True)
-    size = cache.size
-    targets = sum(getattr(plan.corpus, split).statistics["target_tokens"] for split in SPLITS)
+    size, targets = cache.size, cache.targets
     ctx.display.say(
         f"The cache in {cache.path} is whole: {targets:,} target tokens in {in_units(size)}, "
-        f"{size / targets:.1f} bytes each"
+        f"{size / max(targets, 1):.1f} bytes each"
     )
 
 
 def fill_cache(recipe: Recipe) -> None:
-    until = deadline(recipe.train.time_limit)
+    until, recipe = deadline(recipe.train.time_limit), for_teacher_alone(recipe, "cache")
     server_for(accelerator_for(recipe))
 
     def work(launcher: Launcher) -> None:

@@ -1,5 +1,7 @@
 """`check`: all that can be known before a GPU is booked, from configs and a sample of the data."""
 
+import dataclasses
+import os
 from collections.abc import Iterator
 
 from nemo_distill.data.survey import survey
@@ -9,14 +11,18 @@ from nemo_distill.plan.memory import kv_cache_size
 from nemo_distill.plan.plan import Plan, make_plan
 from nemo_distill.plan.record import record_of
 from nemo_distill.plan.resources import MemoryCheck, cache_size, host_memory, require_disk, run_size
+from nemo_distill.plan.specs import TeacherSpec
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.schema import Slurm
 from nemo_distill.report.tables import print_facts, print_table
 from nemo_distill.report.terminal import console, warn
 from nemo_distill.runs.continuation import require_continuable
 from nemo_distill.runs.folder import RunFolder
+from nemo_distill.serving.connection import Away
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.storage import home, in_units
+
+_PATIENCE = 5  # seconds
 
 
 def checked_plan(
@@ -26,13 +32,43 @@ def checked_plan(
     require_disk(plan)
     if command == "run":
         require_continuable(RunFolder.of(recipe), plan.recipe, record_of(plan, read_weights=False))
-    if cache := plan.teacher.cache:
+    for cache in plan.teacher.caches:
         must_be_whole = command == "run" and not cache_may_be_missing
         if must_be_whole and plan.survey.corpus:
             cache.require_whole()
         elif must_be_whole or cache.recorded():
             cache.require_current()
     return plan
+
+
+def server_warnings(plan: Plan, elsewhere: bool) -> Iterator[str]:
+    """Asks each server that the command needs. One that is for a cluster may be out of reach here, or not yet up."""
+    for teacher in (one for one in plan.constraints.apart if one.is_served):
+        brief = teacher.section.model_copy(update={"timeout": str(min(teacher.section.timeout_seconds, _PATIENCE))})
+        if elsewhere and brief.api_key_env and brief.api_key_env not in os.environ:
+            yield f"{brief.api_key_env} is not set here, so {teacher.key}.url is checked only when the job starts."
+            continue
+        try:
+            length = plan.server_use.checked(dataclasses.replace(teacher, section=brief)).server_length
+        except Away as error:
+            if not elsewhere:
+                raise BadInput(f"{error}; start the server, or check the address") from None
+            yield f"{error}. It is checked again when the job starts."
+            continue
+        if length and not plan.survey.corpus and length <= plan.recipe.data.seq_length + 1:
+            yield f"{teacher.key}.url takes {length:,} tokens with its reply, and a longer row will be refused."
+
+
+def _teacher(teacher: TeacherSpec, plan: Plan) -> str:
+    if teacher.is_served:
+        section = teacher.section
+        return f"{section.model or 'served'} at {section.url}, its top {section.server_entries} tokens"
+    if teacher.pretrained:
+        model, adapted = teacher.pretrained.description, ", with an adapter" if teacher.pretrained.adapter else ""
+        kind = f"{model.model_type}, {model.num_layers} layers of {model.hidden_size}{adapted}"
+        return f"{model.parameters:,} parameters ({kind}), run by transformers"
+    own = teacher.layout_on(plan.layout).splits if teacher.model and teacher.section.parallel else ""
+    return _described(teacher.arch) + (f", in its own layout ({own})" if own else "") if teacher.model else "its cache"
 
 
 def _described(arch: Architecture) -> str:
@@ -42,8 +78,8 @@ def _described(arch: Architecture) -> str:
 
 def _facts(plan: Plan, memory: MemoryCheck) -> Iterator[tuple[str, object]]:
     recipe, train, about = plan.recipe, plan.recipe.train, "" if plan.survey.exact else "about "
-    if plan.models.teacher:
-        yield "Teacher", _described(plan.models.teacher.arch)
+    for teacher in plan.models.teachers:
+        yield f"Teacher {teacher.name}".strip(), _teacher(teacher, plan)
     yield "Student", _described(plan.models.student.arch)
     yield "Tokenizer", f"{recipe.tokenizer}, {plan.models.tokenizer.size:,} tokens"
     yield "Layout", f"{plan.layout}, {train.precision}"
@@ -57,9 +93,10 @@ def _facts(plan: Plan, memory: MemoryCheck) -> Iterator[tuple[str, object]]:
         else:
             yield "Length", f"{train.epochs} epochs"
         yield "Disk", f"up to {in_units(run_size(plan))} in {recipe.output_dir}"
-    if cache := plan.teacher.cache:
-        size, state = cache_size(plan), "" if cache.recorded() else "; to be filled by `nemo-distill cache`"
-        yield "Teacher cache", f"{about + in_units(size) if size else 'of unknown size'} in {cache.path}{state}"
+    for cache in plan.teacher.caches:
+        size, state = cache_size(plan, cache), "" if cache.recorded() else "; to be filled by `nemo-distill cache`"
+        amount = ("up to " if recipe.teachers else about) + in_units(size) if size else "of unknown size"
+        yield "Teacher cache", f"{amount} in {cache.path}{state}"
     for owner, arch, decoded in zip(plan.constraints.models, plan.resident, plan.decoded, strict=False):
         if size := kv_cache_size(recipe, plan.layout, arch, decoded):
             rows = f"{decoded.slots(recipe, plan.layout)} rows of up to {decoded.tokens:,} tokens"
@@ -91,7 +128,7 @@ def check(recipe: Recipe, command: str, gpu_gibibytes: float | None, by: str = "
     memory = MemoryCheck(plan, gpu_gibibytes and gpu_gibibytes * 2**30)
     print_facts(_facts(plan, memory))
     print_table(("Source", "Tokens", "Passes"), _sources(plan))
-    for warning in plan.warnings:
+    for warning in [*plan.warnings, *server_warnings(plan, elsewhere)]:
         warn(warning)
     if problem := memory.problem():
         raise BadInput(problem + ("" if memory.is_known else ". For other GPUs than 80 GiB ones, give --gpu-memory"))

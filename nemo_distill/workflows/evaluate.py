@@ -22,11 +22,15 @@ from nemo_distill.launch.launcher import Launcher, run_as_leader
 from nemo_distill.launch.server import server_for
 from nemo_distill.manifest import require_undamaged
 from nemo_distill.plan.constraints import LayoutConstraints
+from nemo_distill.plan.finding import find_teachers
 from nemo_distill.plan.job import Asking, Job
-from nemo_distill.plan.models import ModelCheckpoint, ModelSpec, ResolvedModels, find_teacher
+from nemo_distill.plan.models import ResolvedModels
 from nemo_distill.plan.placement import accelerator_for, place
 from nemo_distill.plan.plan import row_maker
 from nemo_distill.plan.questions import choose_questions
+from nemo_distill.plan.record import served_models
+from nemo_distill.plan.servers import ServerUse
+from nemo_distill.plan.specs import ModelCheckpoint, ModelSpec
 from nemo_distill.plan.teacher import choose_for_eval
 from nemo_distill.plan.template_date import with_template_date
 from nemo_distill.recipe import Recipe
@@ -41,7 +45,16 @@ from nemo_distill.workflows.export import end_tokens, newest_student
 
 _ON_THIS_MACHINE = ("parallel.nodes=null", "parallel.devices=null")
 _USED = (
-    *("data", "teacher", "parallel", "trust_remote_code", "eval", "sampling.max_new_tokens", "sampling.batch_size"),
+    *(
+        "data",
+        "teacher",
+        "teachers",
+        "parallel",
+        "trust_remote_code",
+        "eval",
+        "sampling.max_new_tokens",
+        "sampling.batch_size",
+    ),
     *("train.global_batch_size", "train.micro_batch_size", "train.precision", "train.accelerator", "train.layers"),
 )
 _SAMPLES, _NEW_TOKENS = 3, 32
@@ -67,7 +80,7 @@ class Prompts:
                 )
             if any(token >= job.vocab_size for prompt in prompts for token in prompt):
                 raise BadInput("--prompt holds the image token, which a text model lacks; remove it")
-            return [Question(prompt, prompt) for prompt in prompts]
+            return [Question(prompt, prompt, teacher=next(iter(job.recipe.teachers or [""]))) for prompt in prompts]
         count = (job.recipe.shown_samples or _SAMPLES) if self.count is None else self.count
         if job.recipe.shown_samples and (
             asked := job.asking.questions
@@ -83,7 +96,7 @@ def _opening(segment: Segment) -> Question:
     """What precedes a row's first target, or the start of a text."""
     first = int(np.argmax(segment.labels != NO_TARGET))
     prompt = tuple(segment.tokens[: first + 1 if first else min(_OPENING, len(segment.tokens) // 2 + 1)].tolist())
-    return Question(prompt, prompt)
+    return Question(prompt, prompt, teacher=segment.teacher)
 
 
 def _job(recipe: Recipe, models: ResolvedModels, student: Path, taught_ends: list[int], ctx: CommandContext) -> Job:
@@ -91,13 +104,13 @@ def _job(recipe: Recipe, models: ResolvedModels, student: Path, taught_ends: lis
     prepare = functools.partial(prepare_corpus, recipe.data, maker, ctx.display.tokenising)
     ctx.warn((corpus := prepare(validation_only=True)).warnings)
     teacher = choose_for_eval(recipe, models, corpus, prepare)
-    if corpus.validation.rows_with("teacher_tokens") and not teacher.cache:
+    if corpus.validation.rows_with("teacher_tokens") and not teacher.caches:
         ctx.display.say("The rows' `context` is not shown to the teacher: that needs teacher.cache.")
     questions = choose_questions(recipe, corpus, maker, shown=0)
     asking = Asking(stop_tokens(arch, models.tokenizer.pretrained, taught_ends), questions, models.tokenizer.folder)
-    held = {"student": arch} | ({"teacher": teacher.resident.arch} if teacher.resident else {})
-    layout = place(LayoutConstraints(held, recipe, trains=False), ctx.launcher.task)
-    own, teacher = ModelCheckpoint(arch, student, "the run's student"), starting.with_checkpoint(teacher, ctx)
+    layout = place(LayoutConstraints.of({"student": arch}, teacher.live, recipe, trains=False), ctx.launcher.task)
+    teacher = starting.ready(teacher, ServerUse(recipe, models, corpus, "eval"), ctx)
+    own = ModelCheckpoint(arch, student, "the run's student")
     return Job(recipe, layout, corpus, models.vocab_size, own, teacher, asking=asking).without_learning()
 
 
@@ -105,12 +118,12 @@ def _input_warnings(folder: RunFolder, recipe: Recipe, job: Job) -> Iterator[str
     """Overrides of inputs that this job does not read, and inputs that have changed without an override."""
     overridden, recorded = list(changed_settings(folder.recipe(), recipe)), folder.record().inputs
     unread = ["teacher.cache", "data.train"] if recipe.data.validation else ["teacher.cache"]
-    for setting in () if job.teacher.cache else unread:
+    for setting in () if job.teacher.caches else unread:
         if any(is_among(key, [setting]) for key in overridden):
             yield f"eval does not use {setting} here: it reads data.validation, and prefers a live teacher."
     found = {"data.validation": job.corpus.validation.key}
-    if (teacher := job.teacher.resident) and teacher.weights:
-        found["teacher.weights"] = teacher.weights.fingerprint()
+    found |= {f"{one.key}.weights": one.stored.fingerprint() for one in job.teacher.live if one.stored}
+    found |= served_models(job.teacher)
     for name, content in found.items():
         is_meant = any(is_among(key, [name.partition(".")[0]]) for key in overridden)
         if recorded.get(name, content) != content and not is_meant:
@@ -120,11 +133,11 @@ def _input_warnings(folder: RunFolder, recipe: Recipe, job: Job) -> Iterator[str
 def _evaluate(folder: RunFolder, recipe: Recipe, prompts: Prompts, ctx: CommandContext) -> dict[str, Any]:
     require_undamaged(folder.path / "tokenizer")
     tokenizer = Tokenizer(folder.path / "tokenizer", recipe.trust_remote_code, recipe.data.chat_template)
-    teacher = find_teacher(recipe, ctx.launcher, needs_weights=False)
-    if teacher and teacher.weights and teacher.weights.tokenizer:
-        theirs = Tokenizer(local_folder(teacher.weights.tokenizer, "teacher.weights"), recipe.trust_remote_code)
-        tokenizer.require_agreement(theirs, "teacher")
-    models = ResolvedModels(tokenizer, str(tokenizer.folder), teacher, ModelSpec(folder.record().student))
+    for teacher in (teachers := find_teachers(recipe, ctx.launcher, needs_weights=False)):
+        if teacher.stored and (location := teacher.stored.tokenizer):
+            theirs = Tokenizer(local_folder(location, f"{teacher.key}.weights"), recipe.trust_remote_code)
+            tokenizer.require_agreement(theirs, teacher.title)
+    models = ResolvedModels(tokenizer, str(tokenizer.folder), teachers, ModelSpec(folder.record().student))
     recipe = with_template_date(recipe, row_maker(recipe, models))
     with newest_student(folder, ctx) as (step, student):
         job = _job(recipe, models, student, end_tokens(folder), ctx)
@@ -155,6 +168,7 @@ def _require_use(folder: RunFolder, recipe: Recipe, display: Display) -> None:
 
 def _print(result: dict[str, Any]) -> None:
     columns = {f"step {result['step']}": result} | result.get("channels", {})
+    columns |= {f"teacher {name}": part for name, part in result.get("teachers", {}).items()}
     names = [name for name, value in result.items() if isinstance(value, int | float) and name != "step"]
 
     def cell(value: float | None) -> str:

@@ -43,7 +43,7 @@ def _with_frozen_weights(export: Export, folder: RunFolder, to: Path, ctx: Comma
     """A LoRA run's checkpoints hold the adapters alone. The teacher is needed only if the student was cut from it."""
     recipe = export.recipe.model_copy(deep=True)
     if recipe.student.weights:
-        recipe.teacher, recipe.loss.hidden = None, []
+        recipe.teacher, recipe.teachers, recipe.loss.hidden = None, None, []
     recipe.tokenizer, recipe.data.chat_template = str(export.tokenizer), None
     models = resolve_models(recipe, ctx.launcher)
     models = models.with_student(export.arch)

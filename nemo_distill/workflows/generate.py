@@ -11,7 +11,7 @@ from typing import Any
 
 from nemo_distill.data.origins import Origin, origins
 from nemo_distill.data.prompts import Asked, PromptMaker
-from nemo_distill.data.rewriting import Answer, with_answer, with_fields
+from nemo_distill.data.rewriting import Answer, with_answer, with_fields, with_teacher
 from nemo_distill.data.scores import Scorer
 from nemo_distill.data.store import Rows
 from nemo_distill.errors import BadInput
@@ -21,10 +21,11 @@ from nemo_distill.launch.launcher import Launcher, run_as_leader
 from nemo_distill.launch.messages import Progress
 from nemo_distill.launch.server import server_for
 from nemo_distill.launch.tasks import deadline
-from nemo_distill.plan.job import Asking
-from nemo_distill.plan.models import ModelCheckpoint
+from nemo_distill.plan.job import Asking, Job
 from nemo_distill.plan.placement import accelerator_for
 from nemo_distill.plan.plan import Plan
+from nemo_distill.plan.specs import ModelCheckpoint
+from nemo_distill.plan.teacher import for_teacher_alone
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.generation import Generate
 from nemo_distill.report.terminal import Display, console
@@ -44,19 +45,26 @@ def require_order(recipe: Recipe, order: Generate) -> None:
 
 
 @contextlib.contextmanager
-def _model(plan: Plan, by: str, ctx: CommandContext) -> Iterator[tuple[ModelCheckpoint, object]]:
-    """The model that answers, and what tells it from any other."""
+def _model(plan: Plan, by: str, ctx: CommandContext) -> Iterator[tuple[Job, object]]:
+    """The job of the model that answers, and what tells that from any other."""
     models, folder = plan.models, RunFolder.of(plan.recipe)
     if by == "teacher":
-        assert models.teacher and models.teacher.weights
-        yield starting.loaded(models.teacher, ctx), (models.teacher.weights.fingerprint(), models.teacher.arch)
+        teachers = [starting.ready(teacher, plan.server_use, ctx) for teacher in models.teachers]
+        known = [
+            (one.stored.fingerprint() if one.stored else one.section.model, one.model and one.arch) for one in teachers
+        ]
+        routes = list(plan.recipe.named_teachers), [source.teacher for source in plan.recipe.data.train]
+        yield plan.job_of_teachers(teachers), (known, routes) if plan.recipe.teachers else known[0]
     elif has_progress(folder):
         with newest_student(folder, ctx) as (step, path):
             reached = [row for row in folder.metrics.rows("train") if row["step"] == step]
-            yield ModelCheckpoint(folder.record().student, path, "the run's student"), (step, reached)
+            yield plan.job_for(ModelCheckpoint(folder.record().student, path, "the run's student")), (step, reached)
     elif models.student.weights and not plan.recipe.student.prune:
         ctx.display.say(f"{folder.path} has no checkpoint, so the student answers as it is before training.")
-        yield starting.loaded(models.student, ctx), (models.student.weights.fingerprint(), models.student.arch)
+        yield (
+            plan.job_for(starting.loaded(models.student, ctx)),
+            (models.student.weights.fingerprint(), models.student.arch),
+        )
     else:
         raise BadInput(f"--by student: {folder.path} has no checkpoint yet; run the recipe first")
 
@@ -73,7 +81,7 @@ class _Writer:
     def __post_init__(self) -> None:
         models, self.train = self.plan.models, self.plan.corpus.train
         self._maker = PromptMaker(models.tokenizer, self.plan.recipe.data, keeps_answers=False)
-        archs = [model.arch for model in (models.student, models.teacher) if model]
+        archs = [model.arch for model in (models.student, *(one.model for one in models.teachers)) if model]
         found = (stop_tokens(arch, models.tokenizer.pretrained, self.plan.corpus.end_tokens) for arch in archs)
         self.ends = sorted(set(itertools.chain(*found)))
 
@@ -97,6 +105,8 @@ class _Writer:
     def records(self, answers: Iterator[RowAnswers]) -> Iterator[Any]:
         for origin, rows, asked in self._origins():
             written = [next(answers) for _ in origin.rows]
+            if (name := origin.source.teacher) and not origin.reading().text("teacher").strip():
+                origin.record = with_teacher(origin.record, origin.reading(), name)  # The sources become one file.
             self.counts["rows"] += len(written)
             self.counts["copied"] += asked.count(None)
             if not any(asked):
@@ -135,7 +145,7 @@ class _Writer:
 
 def _answer(writer: _Writer, folder: AnswerFolder, order: Generate, ctx: CommandContext, until: float) -> None:
     plan, stores = writer.plan, [source.rows for source in writer.train.sources]
-    with _model(plan, order.by, ctx) as (model, identity):
+    with _model(plan, order.by, ctx) as (job, identity):
         sampling = plan.recipe.sampling.model_dump(exclude={"batch_size"})
         settings: dict[str, Any] = {
             "weights": (order.by, identity),
@@ -150,10 +160,7 @@ def _answer(writer: _Writer, folder: AnswerFolder, order: Generate, ctx: Command
                 ctx.display.say(f"Continuing after {done:,} rows.")
             else:
                 writer.require_references()
-            job, ctx.launcher.logs = (
-                dataclasses.replace(plan.job_for(model), asking=Asking(writer.ends)),
-                folder.path / "logs",
-            )
+            job, ctx.launcher.logs = dataclasses.replace(job, asking=Asking(writer.ends)), folder.path / "logs"
             ctx.on_ranks(Entrypoint.GENERATE, job, folder, done, order.by == "teacher", until, can_stop=True)
 
 
@@ -198,6 +205,7 @@ def _summarise(writer: _Writer, order: Generate, display: Display) -> None:
 def generate(recipe: Recipe, order: Generate) -> None:
     until, folder = deadline(recipe.train.time_limit), AnswerFolder(order.to)
     require_order(recipe, order)
+    recipe = for_teacher_alone(recipe, "generate", order.by)
     server_for(accelerator_for(recipe))
 
     def work(launcher: Launcher) -> None:

@@ -12,7 +12,11 @@ from nemo_distill.workflows.context import CommandContext
 
 
 def _make_models(recipe: Recipe, models: ResolvedModels, ctx: CommandContext) -> None:
-    for model in (models.teacher, models.student):
+    for teacher in models.teachers:
+        if teacher.pretrained:
+            ctx.display.doing(f"Fetching {teacher.pretrained.location}")
+            teacher.pretrained.folders()
+    for model in (*(teacher.model for teacher in models.teachers if teacher.runs_on_megatron), models.student):
         if model and model.weights:
             starting.checkpoint_of(model.weights, ctx)
     if not recipe.student.prune:  # What pruning keeps is measured on the run's own ranks.

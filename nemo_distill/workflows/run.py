@@ -14,11 +14,11 @@ from nemo_distill.launch.server import server_for
 from nemo_distill.launch.tasks import deadline
 from nemo_distill.manifest import changed_weights, is_incomplete, write_folder
 from nemo_distill.plan.job import Asking, Job
-from nemo_distill.plan.models import ModelCheckpoint
 from nemo_distill.plan.placement import accelerator_for
 from nemo_distill.plan.plan import Plan
-from nemo_distill.plan.record import record_of, replaced_student
+from nemo_distill.plan.record import record_of, replaced_student, served_models
 from nemo_distill.plan.resources import can_save_in_background
+from nemo_distill.plan.specs import ModelCheckpoint
 from nemo_distill.recipe import Recipe
 from nemo_distill.report.page import write_report
 from nemo_distill.report.tables import print_outcome
@@ -109,15 +109,27 @@ def _with_kept_layers(plan: Plan, kept: KeptIndices, ctx: CommandContext) -> Arc
     return arch
 
 
+def _require_caches(plan: Plan, record: Record, ctx: CommandContext) -> None:
+    for teacher in plan.teacher.walk():
+        if teacher.cache:
+            plan.cache_of_weights(teacher).require_whole()
+    if shards := "".join(cache.shards_digest for cache in plan.teacher.caches):
+        if record.cache_shards not in (None, shards):
+            paths = " or ".join(str(cache.path) for cache in plan.teacher.caches)
+            ctx.display.warn(f"{paths} was filled again, from the same teacher; its targets differ by rounding.")
+        record.cache_shards = shards
+
+
 def start_training(plan: Plan, folder: RunFolder, ctx: CommandContext, record: Record, done: int) -> Job:
     """Make ready the folder and the checkpoints to start from, for the steps after `done`."""
     recipe, models, pruning = plan.recipe, plan.models, folder.path / "pruning.json"
-    if cache := plan.teacher.cache:
-        plan.cache_of_weights().require_whole()
-        if record.cache_shards not in (None, cache.shards_digest):
-            ctx.display.warn(f"{cache.path} was filled again, from the same teacher; its targets differ by rounding.")
-        record.cache_shards = cache.shards_digest
-    teacher = starting.with_checkpoint(plan.teacher, ctx)
+    _require_caches(plan, record, ctx)
+    teacher = starting.ready(plan.teacher, plan.server_use, ctx)
+    for key, name in served_models(teacher).items():
+        if record.inputs.setdefault(key, name) != name:
+            raise BadInput(
+                f"{key}: this run was taught by {record.inputs[key]!r}, and the server now has {name!r}; serve that"
+            )
     start = kept = None
     if not done or recipe.student.lora:  # Otherwise the checkpoint holds every weight.
         kept = starting.read_kept(pruning) if done and pruning.exists() else starting.select_kept(plan, ctx)

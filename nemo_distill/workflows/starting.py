@@ -8,10 +8,12 @@ from pathlib import Path
 from nemo_distill.hf.tensors import require_whole
 from nemo_distill.hub import local_folder
 from nemo_distill.launch.entrypoints import Entrypoint
+from nemo_distill.launch.messages import Notice
 from nemo_distill.manifest import changed_weights
-from nemo_distill.plan.models import ModelCheckpoint, ModelSpec, ResolvedModels
+from nemo_distill.plan.models import ResolvedModels
 from nemo_distill.plan.plan import Plan
-from nemo_distill.plan.teacher import TeacherSpec
+from nemo_distill.plan.servers import ServerUse
+from nemo_distill.plan.specs import ModelCheckpoint, ModelSpec, TeacherSpec
 from nemo_distill.plan.weights import Weights
 from nemo_distill.recipe import Recipe
 from nemo_distill.shared import built_once
@@ -49,8 +51,18 @@ def loaded(model: ModelSpec, ctx: CommandContext) -> ModelCheckpoint:
     return ModelCheckpoint(model.source_arch or model.arch, checkpoint_of(model.weights, ctx), model.weights.key)
 
 
-def with_checkpoint(teacher: TeacherSpec, ctx: CommandContext) -> TeacherSpec:
-    return dataclasses.replace(teacher, checkpoint=loaded(teacher.resident, ctx) if teacher.resident else None)
+def ready(teacher: TeacherSpec, use: ServerUse, ctx: CommandContext) -> TeacherSpec:
+    """With all that ranks need of it and of its members: weights converted or fetched, and servers checked."""
+    if teacher.runs_on_megatron and teacher.model:
+        return dataclasses.replace(teacher, checkpoint=loaded(teacher.model, ctx))
+    if teacher.runs_on_transformers and teacher.pretrained:
+        ctx.display.doing(f"Fetching {teacher.pretrained.location}")
+        return dataclasses.replace(teacher, folders=teacher.pretrained.folders())
+    if teacher.is_served:
+        ctx.display.doing(f"Asking {teacher.section.url}")
+        waits = f"Waiting up to {teacher.section.timeout_seconds:.0f} s for {teacher.section.url}"
+        return use.checked(teacher, lambda problem: ctx.display(Notice(f"{waits} ({problem})")))
+    return dataclasses.replace(teacher, members=tuple(ready(member, use, ctx) for member in teacher.members))
 
 
 def read_kept(file: Path) -> KeptIndices:

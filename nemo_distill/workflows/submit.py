@@ -12,6 +12,7 @@ from nemo_distill.launch.sbatch import Options
 from nemo_distill.plan.constraints import LayoutConstraints
 from nemo_distill.plan.placement import place
 from nemo_distill.plan.resources import MemoryCheck, bare_memory, host_memory
+from nemo_distill.plan.teacher import for_teacher_alone
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.generation import Generate
 from nemo_distill.recipe.values import seconds
@@ -19,7 +20,7 @@ from nemo_distill.report.terminal import warn
 from nemo_distill.runs.folder import RunFolder, recipe_text
 from nemo_distill.specs.layout import Layout
 from nemo_distill.storage import digest, write_file
-from nemo_distill.workflows.check import checked_plan
+from nemo_distill.workflows.check import checked_plan, server_warnings
 from nemo_distill.workflows.generate import require_order
 
 _VERIFY_TIME = "00:20:00"
@@ -48,8 +49,9 @@ def _frozen(recipe: Recipe, layout: Layout, memory: int) -> tuple[Recipe, Option
 
 
 def _checked(recipe: Recipe, command: str, cache_may_be_missing: bool, by: str = "teacher") -> tuple[Recipe, Options]:
+    recipe = for_teacher_alone(recipe, command, by)
     plan = checked_plan(recipe, command, elsewhere=True, cache_may_be_missing=cache_may_be_missing, by=by)
-    for warning in plan.warnings:
+    for warning in [*plan.warnings, *server_warnings(plan, elsewhere=True)]:
         warn(warning, stderr=True)
     memory = MemoryCheck(plan)
     if problem := memory.tolerable_problem():

@@ -16,9 +16,8 @@ from nemo_distill.launch.hardware import gpus
 from nemo_distill.launch.launcher import Launcher, run_as_leader
 from nemo_distill.launch.messages import Notice, Progress, RunsOn
 from nemo_distill.launch.server import server_for
-from nemo_distill.plan.constraints import LayoutConstraints
 from nemo_distill.plan.job import Job
-from nemo_distill.plan.placement import accelerator_for, place, precision_for
+from nemo_distill.plan.placement import accelerator_for, precision_for
 from nemo_distill.plan.record import record_of
 from nemo_distill.recipe import Recipe
 from nemo_distill.report.tables import print_table
@@ -57,7 +56,7 @@ class _Quiet(Display):
 
 
 def _job(recipe: Recipe, case: Case, ctx: CommandContext) -> Job:
-    if (plan := ctx.plan(recipe)).teacher.cache:
+    if (plan := ctx.plan(recipe)).teacher.caches:
         fill(ctx.plan(recipe, "cache"), ctx, math.inf)
     job = start_training(plan, RunFolder.of(recipe), ctx, record_of(plan), done=0)
     return dataclasses.replace(job, head_options={"chunk_size": _HEAD_CHUNK, "compile": case.compiles})
@@ -65,7 +64,8 @@ def _job(recipe: Recipe, case: Case, ctx: CommandContext) -> Job:
 
 def _trials(case: Case, layout: Layout, folder: Path, ctx: CommandContext) -> Iterator[_Trial]:
     no_sequence = "no sequence" if layout.tensor > 1 and not layout.sequence else ""
-    name = ", ".join(filter(None, (layout.splits or "one rank", no_sequence, case.features)))
+    own = "; ".join(one.layout_on(layout).splits for one in twins.teachers_of(case, layout) if one.section.parallel)
+    name = ", ".join(filter(None, (layout.splits or "one rank", no_sequence, own and f"teacher: {own}", case.features)))
     usual = precision_for(case.recipe, layout.accelerator)
     # A CPU can always multiply in bf16, if slowly. GPUs before Ampere cannot.
     has_bf16 = layout.accelerator == "cpu" or usual == "bf16" or gpus().fast_at_bf16
@@ -126,8 +126,7 @@ def _checks(trial: _Trial, ctx: CommandContext) -> list[Check]:
 def _verify(cases: list[Case], scratch: Path, launcher: Launcher, display: Display) -> tuple[list[Check], str | None]:
     ctx = CommandContext(launcher, _Quiet(console(stderr=True)))
     placed = [
-        (case, place(LayoutConstraints({}, case.recipe, trains=False), launcher.task), scratch / f"case-{number}")
-        for number, case in enumerate(cases)
+        (case, twins.layout_of(case, launcher.task), scratch / f"case-{number}") for number, case in enumerate(cases)
     ]
     display.doing("Making the twins")
     ctx.run_single_process("Making the twins", Entrypoint.WRITE_TWINS, placed)

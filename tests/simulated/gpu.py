@@ -19,9 +19,8 @@ from nemo_distill.data.tokenizer import Tokenizer
 from nemo_distill.families import FAMILIES
 from nemo_distill.plan.constraints import LayoutConstraints
 from nemo_distill.plan.job import Asking, Job
-from nemo_distill.plan.models import ModelCheckpoint
 from nemo_distill.plan.placement import place
-from nemo_distill.plan.teacher import TeacherSpec
+from nemo_distill.plan.specs import ModelCheckpoint, TeacherSpec
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.specs.selection import pruned_architecture
 from tests import in_rank, tiny
@@ -47,6 +46,8 @@ MODELS = {
     "hf://meta-llama/Llama-3.2-1B": _shape("llama", 16, 2048, 8192, 32, 8, 128_256, True, scale_factor=32),
     "hf://Qwen/Qwen2.5-7B-Instruct": _shape("qwen2", 28, 3584, 18_944, 28, 4, 152_064, add_qkv_bias=True),
     "hf://Qwen/Qwen2.5-0.5B-Instruct": _shape("qwen2", 24, 896, 4864, 14, 2, 151_936, True, add_qkv_bias=True),
+    "hf://Qwen/Qwen2.5-72B-Instruct": _shape("qwen2", 80, 8192, 29_568, 64, 8, 152_064, add_qkv_bias=True),
+    "hf://Qwen/Qwen2.5-1.5B-Instruct": _shape("qwen2", 28, 1536, 8960, 12, 2, 151_936, True, add_qkv_bias=True),
     "hf://Qwen/Qwen3-8B": _shape("qwen3", 36, 4096, 12_288, 32, 8, 151_936, **_QWEN3),
     "hf://Qwen/Qwen3-1.7B": _shape("qwen3", 28, 2048, 6144, 16, 8, 151_936, True, **_QWEN3),
     "hf://HuggingFaceTB/SmolLM2-360M": _shape("llama", 32, 960, 2560, 15, 5, 49_152, True),
@@ -102,9 +103,9 @@ class SimulatedGpu:
             else teacher
         )
         student = pruned_architecture(student, recipe.student.prune) if recipe.student.prune else student
-        layout = place(
-            LayoutConstraints({"student": student, "teacher": teacher}, recipe, trains=False), elsewhere=True
-        )
+        kind = "regrouped" if recipe.teacher.parallel else "colocated"
+        spec = TeacherSpec(kind, section=recipe.teacher, checkpoint=ModelCheckpoint(teacher, None, "teacher"))
+        layout = place(LayoutConstraints.of({"student": student}, [spec], recipe, trains=False), elsewhere=True)
         train, length, draw = recipe.train, recipe.data.seq_length, random.Random(0)
         train.global_batch_size, train.epochs = train.micro_batch_size * layout.data * 2, None
         train.eval_every = train.save_every = 1000
@@ -120,9 +121,8 @@ class SimulatedGpu:
         tokenizer = Tokenizer(self.folder / "tokenizer")
         maker = PromptMaker(tokenizer, recipe.data) if train.on_policy else RowMaker(tokenizer)
         corpus = prepare_corpus(recipe.data, maker, lambda *_: None)
-        spec = TeacherSpec("colocated", checkpoint=ModelCheckpoint(teacher, None, "teacher"))
         if cache := recipe.teacher.cache:
-            spec = TeacherSpec("cached", cache=RandomCache(cache.entries, {"mode": cache.mode}))
+            spec = TeacherSpec("cached", cache=RandomCache(recipe.teacher.cache_entries, {"mode": cache.mode}))
         vocab_size = min(student.vocab_size, teacher.vocab_size)
         return Job(
             recipe, layout, corpus, vocab_size, ModelCheckpoint(student, None, "student"), spec, asking=Asking([2])
