@@ -1,6 +1,6 @@
 import pytest
 
-from scripts.stand_in_server import StandIn
+from nemo_distill.verify.server import StandIn
 from tests import tiny
 
 WIDE = {"hidden_size": 48, "num_hidden_layers": 3, "num_key_value_heads": 4}

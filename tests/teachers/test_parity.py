@@ -6,6 +6,7 @@ The rows are packed, so a teacher that let them see each other would fail.
 import pytest
 import torch
 
+from nemo_distill.launch.hardware import gpus
 from tests import reference, tiny
 from tests.trial import Trial
 
@@ -51,6 +52,8 @@ def section(name, model, keys, models, server, folder):
 @pytest.mark.parametrize("case", CASES)
 def test_a_teacher_equals_float64(pair, models, server, tmp_path, accelerator, case):
     teachers, layout, loss = CASES[case]
+    if accelerator == "gpu" and gpus().count < 4:
+        pytest.skip("needs 4 GPUs")
     loss, names = {"lm": {"weight": 0.5}} | loss, list(teachers)
     rows = [row | ({"teacher": names[n % len(names)]} if names[0] else {}) for n, row in enumerate(pair.rows)]
     sections = {name: section(name, *given, models, server, tmp_path) for name, given in teachers.items()}

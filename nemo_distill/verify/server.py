@@ -1,6 +1,6 @@
 """A stand-in for vLLM and SGLang around a real `transformers` model, to rehearse a served teacher without a GPU.
 
-    python scripts/stand_in_server.py hf://HuggingFaceTB/SmolLM2-360M-Instruct [--port 8000] [--max-logprobs 20]
+    python -m nemo_distill.verify.server hf://HuggingFaceTB/SmolLM2-360M-Instruct [--port 8000] [--max-logprobs 20]
 
 It answers on this machine alone, and only what nemo-distill asks. Requests, replies and refusals have the forms of
 vLLM 0.36 (`/v1/completions`) and SGLang 1.0 (`/generate`), as their sources give them. It scores one prompt at a time.
