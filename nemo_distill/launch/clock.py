@@ -33,5 +33,9 @@ class Clock:
         yield
         self.seconds[name] = time.perf_counter() - started
 
+    def is_out_of_time(self) -> bool:
+        """Whether work under way must be given up, as there is just time left to save."""
+        return _stop_requested or time.time() + 1.5 * self.seconds["save"] + 1 > self._deadline
+
     def must_stop(self) -> bool:
         return _stop_requested or time.time() + 1.5 * sum(self.seconds.values()) + 1 > self._deadline

@@ -44,7 +44,9 @@ def _holder(location: str) -> Path:
 def _base_of_adapter(location: str) -> str | None:
     file = Path(location) / "adapter_config.json"
     base = read_object(file, "teacher.weights").get("base_model_name_or_path") if file.exists() else None
-    return os.path.abspath(base) if base and os.path.isdir(base) else None
+    if base and os.path.isdir(base) and not os.path.isabs(base):
+        raise BadInput(f"{file}: a container starts in another folder; make base_model_name_or_path absolute")
+    return str(base) if base and os.path.isdir(base) else None
 
 
 def _read_paths(recipe: Recipe, command: str) -> Iterator[Path]:

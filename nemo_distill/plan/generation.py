@@ -11,7 +11,7 @@ def for_generate(recipe: Recipe, by: str) -> Recipe:
     if recipe.task != "language_model":
         raise BadInput(f"`generate` writes text, which task {recipe.task} does not; use a language model's recipe")
     if by == "teacher" and not recipe.named_teachers:
-        raise BadInput("teacher.weights or teacher.url is required by `generate`; set it, or use --by student")
+        raise BadInput("teacher.weights is required by `generate`; set it or teacher.url, or use --by student")
     first = recipe.data.train[0]
     for source in recipe.data.train:
         if megatron_prefixes(source, "train"):

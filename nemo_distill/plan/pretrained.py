@@ -25,6 +25,8 @@ class Pretrained:
     """These two are locations. A PEFT adapter is applied to the model."""
     description: Description
     tokenizer: str | None
+    end_tokens: list[int]
+    """Those at which `transformers` would end its answers."""
 
     @property
     def location(self) -> str:
@@ -96,4 +98,7 @@ def find_pretrained(location: str, key: str, trust_remote_code: bool, launcher: 
     about = digest_files(files), trust_remote_code, transformers().__version__, [*Description.__annotations__]
     found = ask_nemo(launcher, Entrypoint.DESCRIBE_PRETRAINED, folder, key, trust_remote_code, about=about)
     tokenizer = location if has_tokenizer(given) else model if has_tokenizer(folder) else None
-    return Pretrained(key, model, adapter, Description(**found), tokenizer)
+    settings = next(file for name in ("generation_config.json", "config.json") if (file := folder / name).exists())
+    ends = read_object(settings, key).get("eos_token_id")
+    ends = [end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int)]
+    return Pretrained(key, model, adapter, Description(**found), tokenizer, ends)

@@ -1,7 +1,6 @@
 """Whether a served teacher suits a recipe's tokenizer, settings and rows. It is asked before any rank starts."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterator
 
 from nemo_distill.data.corpus import Corpus
@@ -15,7 +14,7 @@ from nemo_distill.serving import preflight
 from nemo_distill.serving.connection import Connection, Refused
 from nemo_distill.serving.protocols import Protocol, prompt_for, protocol_for
 
-_LOOKED_AT = 2048  # of a source's longest sequences
+_LOOKED_AT = 2048  # of a source's longest sequences that the teacher has a row in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,13 +31,14 @@ class ServerUse:
         isolate, with_context = self.recipe.data.isolate_documents, self.command == "cache"
         for split in (corpus.validation,) if self.command == "eval" else (corpus.train, corpus.validation):
             for number, source in enumerate(split.sources):
-                for tokens, index in itertools.islice(source.longest_first(isolate, with_context), _LOOKED_AT):
-                    if tokens < above:
+                left = _LOOKED_AT * ((source.teacher or "") == name or bool(source.rows.counts["teacher"]))
+                for tokens, index in source.longest_first(isolate, with_context):
+                    if tokens < above or not left:
                         break
                     sequence = TaughtBy(split.sequence_of(number, index, with_context), name)
-                    for document in documents_of([sequence], isolate):
-                        above = max(above, len(prompt_for(document)))
-                        yield document
+                    left -= bool(documents := documents_of([sequence], isolate))
+                    above = max([above, *(len(prompt_for(document)) for document in documents)])
+                    yield from documents
 
     def _require_prompts_fit(self, teacher: TeacherSpec, corpus: Corpus, room: int) -> None:
         if corpus.longest_prompt <= room:

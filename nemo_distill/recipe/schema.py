@@ -276,8 +276,6 @@ class Recipe(Section):
                 yield f"loss.logits.top_k applies to a teacher's weights; for a server, set {key}.top_k"
             if logits.temperature != 1:
                 yield f"{key}.url gives log-probabilities at temperature 1 alone; remove loss.logits.temperature"
-            if one.timeout and one.timeout_seconds >= self.parallel.timeout_seconds:
-                yield f"the other ranks would not wait for {key}.timeout={one.timeout}; raise parallel.timeout above it"
 
     def _on_policy_problems(self) -> Iterator[str]:
         if not self.train.on_policy:

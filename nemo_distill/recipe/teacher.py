@@ -58,6 +58,10 @@ class Teacher(Model):
         return self.top_k or (self.cache and self.cache.k) or 20
 
     @property
+    def requests_at_once(self) -> int:
+        return self.concurrency or 16
+
+    @property
     def cache_entries(self) -> int:
         assert self.cache
         return self.cache.k or (self.server_entries if self.url else 64 if self.cache.mode == "top_k" else 14)

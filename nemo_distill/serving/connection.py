@@ -2,6 +2,7 @@
 
 import os
 import time
+import urllib.request
 from collections.abc import Callable
 from typing import Any
 
@@ -52,10 +53,14 @@ class Connection:
         self.section, self.key, self._gives_up, self._secret = section, key, gives_up, api_key(section, key)
         self.root = (section.url or "").rstrip("/").removesuffix("/completions").removesuffix("/v1")
         self.on_retry: Callable[[str], None] = lambda problem: None
-        self._client = httpx.Client(
-            headers={"Authorization": f"Bearer {self._secret}"} if self._secret else {},
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
-        )
+        headers = {"Authorization": f"Bearer {self._secret}"} if self._secret else {}
+        try:
+            self._client = httpx.Client(headers=headers, limits=httpx.Limits(max_connections=None))
+        except (ImportError, ValueError, httpx.InvalidURL) as error:
+            raise BadInput(
+                f"{key}.url: HTTP_PROXY, HTTPS_PROXY, ALL_PROXY or NO_PROXY cannot be used ({type(error).__name__}); "
+                "to reach the server directly, export NO_PROXY='*'"
+            ) from None
 
     def quoted(self, text: str) -> str:
         """What the server said, for a message. Some repeat the key."""
@@ -125,4 +130,6 @@ class Connection:
             return retrying(self._attempt, path, body, until)
         except _Busy as error:
             waited = time.monotonic() - started
-            raise Away(f"{self.key}.url: {self.root} gave no answer in {waited:.0f} s ({error})") from None
+            has_proxy = urllib.request.getproxies().keys() & {"all", self.root.partition(":")[0]}
+            proxy = ". A proxy is set; if the server needs none, name it in NO_PROXY" if has_proxy else ""
+            raise Away(f"{self.key}.url: {self.root} gave no answer in {waited:.0f} s ({error}){proxy}") from None

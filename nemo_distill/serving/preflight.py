@@ -76,7 +76,11 @@ def require_scores(protocol: Protocol, k: int, vocab_size: int) -> None:
         if error.status in (400, 422) and re.search("logprobs", str(error)):
             remedy = f"lower it, or start vLLM with --max-logprobs {k}"
             raise BadInput(f"{key}.top_k={k} is more than the server gives; {remedy}\n  {error}") from None
-        advice = "" if error.status else ". A server without them, such as llama.cpp's, can only `generate`"
+        advice = (
+            ""
+            if error.status or "does not give" not in str(error)
+            else ". A server without them, such as llama.cpp's, can only `generate`"
+        )
         raise BadInput(f"{error}{advice}" + (f"; check {key}.api" if error.status in _ABSENT else "")) from None
 
 

@@ -12,6 +12,7 @@ from nemo_distill.data.documents import Document
 from nemo_distill.serving.connection import Connection
 
 _LEAST_REST = 1e-7  # A server's log-probabilities are fp32, so 1 - Σ p has no digits below this.
+_ROUNDING = 0.05
 
 
 class Position(NamedTuple):
@@ -88,6 +89,10 @@ class Protocol(abc.ABC):
         if not np.isfinite(logprobs[:, 0]).all():
             raise self.connection.refusal("gives NaN or infinity; check its weights")
         logprobs = np.where(np.isnan(logprobs), -np.inf, logprobs)  # SGLang writes null for a probability of 0.
+        if (logprobs > _ROUNDING).any() or (np.exp(logprobs).sum(1) > 1 + _ROUNDING).any():
+            raise self.connection.refusal(
+                "gives logits in the place of log-probabilities; start vLLM without --logprobs-mode"
+            )
         rest = np.log(np.maximum(1 - np.exp(logprobs).sum(1), _LEAST_REST))
         # A label that is not the next token is known only if it is among the k. Else its probability has this bound.
         listed = np.where(indices == document.labels[:, None], logprobs, np.minimum(rest, logprobs[:, -1])[:, None])

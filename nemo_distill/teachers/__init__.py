@@ -25,6 +25,6 @@ TEACHERS: dict[str, type[Teacher]] = {
 }
 
 
-def build_teacher(job: Job, spec: TeacherSpec, must_stop: Callable[[], bool]) -> Teacher:
-    members = [build_teacher(job, member, must_stop) for member in spec.members]
-    return TEACHERS[spec.kind](job, spec, members, must_stop)
+def build_teacher(job: Job, spec: TeacherSpec, is_out_of_time: Callable[[], bool]) -> Teacher:
+    members = [build_teacher(job, member, is_out_of_time) for member in spec.members]
+    return TEACHERS[spec.kind](job, spec, members, is_out_of_time)

@@ -24,9 +24,11 @@ class Teacher:
 
     device: torch.device
 
-    def __init__(self, job: Job, spec: TeacherSpec, members: list["Teacher"], must_stop: Callable[[], bool]) -> None:
-        """`must_stop` tells one that waits for something when to give up."""
-        self.job, self.spec, self.members, self.must_stop, self.split = job, spec, members, must_stop, "train"
+    def __init__(
+        self, job: Job, spec: TeacherSpec, members: list["Teacher"], is_out_of_time: Callable[[], bool]
+    ) -> None:
+        """`is_out_of_time` tells one that waits for something when to give up."""
+        self.job, self.spec, self.members, self.is_out_of_time, self.split = job, spec, members, is_out_of_time, "train"
 
     def load(self, device: torch.device, student: list[Distiller]) -> None:
         """Once, on all ranks, when the process groups are there. `student` is this rank's chunks, if it has any."""

@@ -31,6 +31,7 @@ from nemo_distill.teachers.base import Progress, Teacher, annotated_targets
 from nemo_distill.teachers.exchange import Exchange, in_order, of_all_ranks
 
 log = logging.getLogger("nemo_distill")
+_VOTE_SECONDS = 2
 _GRACE_SECONDS = 5  # that it waits for a reply although the run must stop
 _SEEDS = 2**31  # llama.cpp's have 32 bits
 
@@ -43,7 +44,7 @@ class Served(Teacher):
         section, self._failures = self.spec.section, list[ServerError]()
         self._protocol = protocol_for(connection := Connection(section, self.spec.key, lambda: bool(self._failures)))
         connection.on_retry = lambda problem: log.warning("Trying %s again (%s)", connection.root, problem)
-        self._threads = ThreadPoolExecutor(section.concurrency or 16, "teacher")
+        self._threads = ThreadPoolExecutor(section.requests_at_once, "teacher")
         self._entries = min(section.server_entries, self.job.vocab_size)
         self._asks = parallel_state.is_pipeline_last_stage(ignore_virtual=True)
         self._known: dict[str, Future[Array]] = {}
@@ -85,19 +86,23 @@ class Served(Teacher):
             batch.for_teacher = list(map(self._asked, documents)), exchange
 
     def _await(self, replies: list[Future[Any]], progress: Progress = lambda done: None) -> None:
-        started, waiting, error = time.monotonic(), set(replies), None
-        while waiting and not error:
-            done, waiting = concurrent.futures.wait(waiting, 0.2, concurrent.futures.FIRST_EXCEPTION)
+        """The ranks vote every few seconds, so that none waits in a collective for as long as a server may take."""
+        started, waiting, is_any_waiting = time.monotonic(), set(replies), True
+        while is_any_waiting:
+            done, waiting = concurrent.futures.wait(waiting, _VOTE_SECONDS, concurrent.futures.FIRST_EXCEPTION)
             progress(len(replies) - len(waiting))
+            error = None
             for failed in filter(None, (reply.exception() for reply in done)):
                 if not isinstance(failed, ServerError):
                     raise failed
                 error = self._failures[0]
-            if waiting and time.monotonic() - started > _GRACE_SECONDS and self.must_stop():
-                error = Away(f"{self.spec.key}.url had not answered when it was time to stop")
-        dist.all_reduce(votes := torch.full((), float(bool(error)), device=self.device))
-        if votes.item():
-            raise min(filter(None, of_all_ranks(error)), key=lambda error: error.exit_code)
+            if waiting and time.monotonic() - started > _GRACE_SECONDS and self.is_out_of_time():
+                error = error or Away(f"{self.spec.key}.url had not yet answered when it was time to stop")
+            votes = moved(np.array([bool(error), bool(waiting)], np.float32), self.device)
+            dist.all_reduce(votes)
+            has_failed, is_any_waiting = votes.tolist()
+            if has_failed:
+                raise min(filter(None, of_all_ranks(error)), key=lambda error: error.exit_code)
 
     def confirm(self, batches: list[PackedBatch]) -> None:
         self._await([reply for batch in batches if self._asks for reply in batch.for_teacher[0]])

@@ -39,7 +39,12 @@ def generate(job: Job, folder: AnswerFolder, done: int, with_context: bool, dead
     places = itertools.islice(enumerate((one, row) for one in sources for row in range(len(one.rows))), done, None)
     total, sampler = sum(len(source.rows) for source in sources), Sampler(sampling.temperature, sampling.top_p)
     # One batch on each replica, which is the most that a kill can lose.
-    size = max(1, sampling.batch_size * job.layout.data * job.layout.context // sampling.samples)
+    sizes = [sampling.batch_size * job.layout.data * job.layout.context]
+    # A server is kept busy while a round waits for its longest answers.
+    sizes += [
+        4 * teacher.section.requests_at_once * job.layout.ranks for teacher in job.teacher.live if teacher.is_served
+    ]
+    size = max(1, max(sizes) // sampling.samples)
     while these := list(itertools.islice(places, size)):
         rank_io.report(Progress("Answering prompts", done, total))
         with clock.timing("round"), continuable(f"with {done:,} of {total:,} rows answered"):

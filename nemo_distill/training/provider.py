@@ -38,9 +38,9 @@ def report_runs_on(job: Job) -> None:
 class ModelProvider:
     """No dataclass: NeMo would copy one for each chunk."""
 
-    def __init__(self, job: Job, must_stop: Callable[[], bool]) -> None:
+    def __init__(self, job: Job, is_out_of_time: Callable[[], bool]) -> None:
         self.job, teacher = job, job.teacher.checkpoint if job.teacher.is_colocated else None
-        self.any_teacher = build_teacher(job, job.teacher, must_stop)
+        self.any_teacher = build_teacher(job, job.teacher, is_out_of_time)
         self.dtype = torch.bfloat16 if job.recipe.train.precision == "bf16" else torch.float32
         rows = job.vocab_rows
         self.student = rank_config(job.student.arch, self.dtype, job.layout, rows)

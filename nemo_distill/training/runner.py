@@ -67,7 +67,7 @@ class ModelRunner(Rank):
     """A rank's models and trainer. The methods that run or build the models are collective."""
 
     def __init__(self, job: Job, clock: Clock | None = None) -> None:
-        self.job, self.provider = job, ModelProvider(job, (clock or Clock(math.inf)).must_stop)
+        self.job, self.provider = job, ModelProvider(job, (clock or Clock(math.inf)).is_out_of_time)
         self.teacher = self.provider.any_teacher
         self.module, self.trainer = Module(self.provider), build_trainer(self.provider)
         self.strategy: Strategy = self.trainer.strategy

@@ -51,7 +51,7 @@ class TeacherRunner(Rank):
         make_groups(job.layout, timeout)
         tensor_parallel.model_parallel_cuda_manual_seed(1)  # Megatron's layers fork its generators, and draw nothing.
         report_runs_on(job)
-        self.teacher = build_teacher(job, job.teacher, clock.must_stop)
+        self.teacher = build_teacher(job, job.teacher, clock.is_out_of_time)
         self.teacher.load(self.device, [])
 
     @torch.no_grad()

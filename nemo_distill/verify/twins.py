@@ -86,11 +86,11 @@ def teachers_of(case: Case, layout: Layout) -> list[TeacherSpec]:
     return twins
 
 
-def layout_of(case: Case, task: Task | None = None) -> Layout:
+def layout_of(case: Case, task: Task | None = None, elsewhere: bool = False) -> Layout:
     """With as many ranks as a teacher's own layout needs."""
-    students = place(LayoutConstraints({}, case.recipe, trains=False), task)
+    students = place(LayoutConstraints({}, case.recipe, trains=False), task, elsewhere)
     apart = tuple(teacher for teacher in teachers_of(case, students) if teacher.section.parallel)
-    return place(LayoutConstraints({}, case.recipe, False, apart), task) if apart else students
+    return place(LayoutConstraints({}, case.recipe, False, apart), task, elsewhere) if apart else students
 
 
 def _without_router_noise(config: dict[str, Any]) -> dict[str, Any]:

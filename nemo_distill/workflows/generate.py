@@ -83,7 +83,11 @@ class _Writer:
         self._maker = PromptMaker(models.tokenizer, self.plan.recipe.data, keeps_answers=False)
         archs = [model.arch for model in (models.student, *(one.model for one in models.teachers)) if model]
         found = (stop_tokens(arch, models.tokenizer.pretrained, self.plan.corpus.end_tokens) for arch in archs)
-        self.ends = sorted(set(itertools.chain(*found)))
+        special = {
+            number for number, token in models.tokenizer.pretrained.added_tokens_decoder.items() if token.special
+        }
+        others = (special.intersection(one.pretrained.end_tokens) for one in models.teachers if one.pretrained)
+        self.ends = sorted(set(itertools.chain(*found, *others)))
 
     def _origins(self) -> Iterator[tuple[Origin, Rows, list[Asked | None]]]:
         for source, packed in zip(self.train.origins, self.train.sources, strict=True):

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from nemo_distill.errors import BadInput, RunFailed, Stopped
 from nemo_distill.launch import sbatch, slurm
 from nemo_distill.launch.booking import booking
+from nemo_distill.launch.launcher import Launcher
 from nemo_distill.launch.sbatch import Options
 from nemo_distill.plan.constraints import LayoutConstraints
 from nemo_distill.plan.placement import place
@@ -19,7 +20,9 @@ from nemo_distill.recipe.values import seconds
 from nemo_distill.report.terminal import warn
 from nemo_distill.runs.folder import RunFolder, recipe_text
 from nemo_distill.specs.layout import Layout
-from nemo_distill.storage import digest, write_file
+from nemo_distill.storage import digest, home, write_file
+from nemo_distill.verify.cases import case_of
+from nemo_distill.verify.twins import layout_of
 from nemo_distill.workflows.check import checked_plan, server_warnings
 from nemo_distill.workflows.generate import require_order
 
@@ -63,6 +66,8 @@ def _checked(recipe: Recipe, command: str, cache_may_be_missing: bool, by: str =
 def _for_verify(recipe: Recipe) -> tuple[Recipe, Options]:
     """It needs neither weights nor data, and a short job starts sooner."""
     layout = place(LayoutConstraints({}, recipe, trains=False), elsewhere=True)
+    if any(teacher.parallel for teacher in recipe.named_teachers.values()):
+        layout = layout_of(case_of(recipe, Launcher(home() / "logs"), say=lambda text: None), elsewhere=True)
     frozen, options = _frozen(recipe, layout, bare_memory(layout))
     frozen.slurm.time = min(recipe.slurm.time, _VERIFY_TIME, key=seconds)
     return frozen, options | {"requeue": False}

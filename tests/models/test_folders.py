@@ -125,7 +125,7 @@ def test_an_adapter_is_refused_with_a_command_that_merges_it(pair, tmp_path, cap
     trial = Trial.of(tmp_path, pair.recipe())
     assert trial.command("check", f"student.weights={both}") == 2
     assert "holds both a model and a PEFT adapter" in capsys.readouterr().err
-    assert trial.command("check", f"teacher.weights={adapter}") == 2
+    assert trial.command("check", f"teacher.weights={adapter}", "teacher.backend=megatron") == 2
     message = capsys.readouterr().err
     assert f"is a PEFT adapter for {pair.student}" in message
 

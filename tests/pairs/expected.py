@@ -7,7 +7,7 @@ import transformers
 from nemo_distill.hf.config import exported_family
 from tests import reference, tiny
 from tests.losses.reference import divergence
-from tests.pairs.inputs import BETA1, CACHED_ENTRIES, LORA, NEW_TOKENS, loss_of, rows_of
+from tests.pairs.inputs import BETA1, CACHED_ENTRIES, LORA, NEW_TOKENS, loss_of, rows_of, teacher_of
 from tests.trial import by_hf_name, unstacked
 
 
@@ -36,12 +36,19 @@ def _classifier_loss(student, teacher, row, label, loss, projections):
     return total
 
 
+def teachers_by_row(case, inputs):
+    owners = [teacher_of(case, number) for number in range(len(rows_of(case)))]
+    loaded = {owner: load(case, inputs.model(owner, case)) for owner in set(owners)}
+    return [loaded[owner] for owner in owners]
+
+
 def token_losses(case, inputs, student, projections):
-    teacher = None if case.teacher in ("rows", "no_teacher") else load(case, inputs.model("teacher", case))
+    teachers = teachers_by_row(case, inputs) if case.teacher not in ("rows", "no_teacher") else [None] * 4
     loss, found = loss_of(case), []
-    if case.teacher == "top_k_cache":
+    if case.teacher == "top_k_cache" or case.kind == "served":
         loss = loss | {"logits": loss.get("logits", {}) | {"top_k": CACHED_ENTRIES}}
     for number, (_, row, teacher_row) in enumerate(rows_of(case)):
+        teacher = teachers[number]
         if case.student == "classifier":
             found.append(_classifier_loss(student, teacher, row, number % 3, loss, projections))
             continue
@@ -57,17 +64,17 @@ def token_losses(case, inputs, student, projections):
 
 def samples(case, inputs, student):
     """Each model's greedy answers to the rows that have a prompt."""
-    models = {"student": student}
-    if case.teacher in ("live", "nemo"):
-        models["teacher"] = load(case, inputs.model("teacher", case))
+    models = {"student": [student] * 4} | (
+        {"teacher": teachers_by_row(case, inputs)} if case.teacher in ("live", "nemo") else {}
+    )
     prompts = [reference.prompt_of(row) for _, row, _ in rows_of(case) if "labels" in row]
     decode = tiny.tokenizer().decode
     return [
         {
-            owner: decode(reference.greedy(model, prompt, NEW_TOKENS)).removesuffix("</s>")
-            for owner, model in models.items()
+            owner: decode(reference.greedy(each[number], prompt, NEW_TOKENS)).removesuffix("</s>")
+            for owner, each in models.items()
         }
-        for prompt in prompts
+        for number, prompt in enumerate(prompts)
     ]
 
 

@@ -12,6 +12,7 @@ import types
 DENSE = ("llama", "mistral", "qwen2", "nemotron", "gemma3_text", "phi3", "smollm3", "gpt2")
 FEATURES = {
     "teacher": ("live", "nemo", "top_k_cache", "sample_cache", "rows", "no_teacher"),
+    "kind": ("colocated", "own_layout", "transformers", "served", "several"),
     "student": ("whole", "random", "pruned", "lora", "classifier"),
     "family": (*DENSE, "mixtral", "qwen3_moe"),
     "loss": ("forward_kl", "reverse_kl", "jsd", "top_k", "dft", "hidden"),
@@ -44,10 +45,17 @@ _REFUSALS = [
     (["on_policy"], ["classifier"], "train.on_policy does not apply to task"),
     (["on_policy"], ["text", "megatron"], "train.on_policy answers prompts, and no training row has one"),
     (["on_policy"], ["context"], "train.on_policy cannot show the teacher a row's `context`"),
+    (["served"], ["sample_cache"], "mode sample needs the whole vocabulary"),
+    (["served"], ["jsd"], "teacher.url gives log-probabilities at temperature 1 alone"),
+    (["served"], ["hidden"], "loss.hidden needs the teacher's weights"),
+    (["several"], ["hidden"], "loss.hidden pairs the student with one model"),
+    (["served", "transformers"], ["classifier"], "teacher.(url|backend: transformers) does not apply to task"),
+    (["transformers"], ["nemo"], "has no config.json, so transformers cannot load it"),
     (DENSE, ["ep2"], "parallel.expert=2 needs a model with experts"),
 ]
 REFUSED = {frozenset(pair): words for first, second, words in _REFUSALS for pair in itertools.product(first, second)}
 UNSAYABLE = {frozenset(("rows", "megatron"))}  # Such files have no columns.
+UNSAYABLE |= set(map(frozenset, [("served", "nemo"), *itertools.product(FEATURES["kind"][1:], ("rows", "no_teacher"))]))
 
 
 def pairs_in(values):
@@ -61,7 +69,7 @@ WORKING = ALL_PAIRS - REFUSED.keys() - UNSAYABLE
 def _may_join(value, chosen):
     together = {value, *chosen}
     # A random student takes its family from the teacher, and is else a Llama.
-    is_llama = "random" in together and together & {"rows", "no_teacher"}
+    is_llama = "random" in together and together & {"rows", "no_teacher", "served", "several"}
     if is_llama and together & {*FEATURES["family"][1:], "ep2"}:
         return False
     return all(frozenset((value, other)) in WORKING for other in chosen)

@@ -1,17 +1,21 @@
 """The models, rows and recipe of a case. Rows come with the tokens that they must give, worked out by hand."""
 
+import contextlib
 import dataclasses
 import functools
 from pathlib import Path
 
+import pytest
 import torch
 
+from nemo_distill.launch.hardware import gpus
+from nemo_distill.verify.server import StandIn
 from tests import reference, tiny
 from tests.data.test_indexed import write_pair
 from tests.layouts import parallel
 from tests.trial import Trial
 
-BETA1, CACHED_ENTRIES, NEW_TOKENS, LORA = 0.5, 5, 6, {"rank": 4, "alpha": 6}
+BETA1, CACHED_ENTRIES, NEW_TOKENS, LORA = 0.5, 6, 6, {"rank": 4, "alpha": 6}
 _EXPERTS = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 _FAMILIES = {
     "llama": {"tie_word_embeddings": True},
@@ -23,11 +27,13 @@ _FAMILIES = {
     "mixtral": _EXPERTS,
     "qwen3_moe": _EXPERTS | {"head_dim": 16},
 }
+# A server's softmax spans the rows that pad its vocabulary, so that one has none.
+_SIZES = {"student": {}, "teacher": {"hidden_size": 48, "vocab_size": 320}, "second": {}, "server": {"hidden_size": 48}}
 _LOSSES = {
     "forward_kl": {},
     "reverse_kl": {"logits": {"divergence": "reverse_kl"}},
     "jsd": {"logits": {"divergence": "jsd", "beta": 0.3, "temperature": 2.0}},
-    "top_k": {"logits": {"top_k": 6}},
+    "top_k": {"logits": {"top_k": CACHED_ENTRIES}},
     "dft": {"lm": {"weight": 40, "dft": True}},
     "hidden": {"hidden": [{"student": "decoder.layers.0", "teacher": "decoder.layers.2"}]},
 }
@@ -65,21 +71,43 @@ def rows_of(case):
 
 def loss_of(case):
     loss = {"lm": {"weight": 0.5}} | _LOSSES[case.loss]
+    if case.loss == "hidden" and case.kind == "transformers":
+        name = "transformer.h.2" if case.family == "gpt2" else "model.layers.2"
+        loss["hidden"] = [loss["hidden"][0] | {"teacher": name}]
     if case.answers == "on_policy" and case.loss != "forward_kl":
         return loss | {"logits": {"divergence": "reverse_kl"} | loss.get("logits", {})}
     return loss | ({"logits": {"divergence": "forward_kl"}} if case.answers == "on_policy" else {})
+
+
+def teacher_of(case, row):
+    """The model that teaches the row of this number. Rows of Megatron files all have their source's."""
+    if case.kind == "several":
+        return "second" if row % 2 and case.data != "megatron" else "teacher"
+    return "server" if case.kind == "served" else "teacher"
+
+
+def layout_of(case, name, accelerator="cpu"):
+    """A teacher in its own layout has tensor 2, for which some need twice the ranks."""
+    layout = parallel(name, accelerator)
+    is_doubled = case.kind == "own_layout" and name in ("one", "pp2", "pp2-interleaved", "ep2")
+    if accelerator == "gpu" and is_doubled and gpus().count < 2 * layout["devices"]:
+        pytest.skip("needs more GPUs")
+    return layout | {"devices": layout["devices"] * (1 + is_doubled)}
 
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
     folder: Path
     """Where the models lie that cases share."""
+    servers: contextlib.ExitStack
 
     @functools.cache  # noqa: B019
     def _model(self, owner, family, num_labels):
-        sizes = {"num_hidden_layers": 4} | ({"hidden_size": 48, "vocab_size": 320} if owner == "teacher" else {})
+        sizes = {"num_hidden_layers": 4} | _SIZES[owner]
         folder = self.folder / f"{owner}-{family}-{num_labels}"
-        return tiny.save_model(folder, family, int(owner == "teacher"), num_labels, **sizes | _FAMILIES.get(family, {}))
+        return tiny.save_model(
+            folder, family, list(_SIZES).index(owner), num_labels, **sizes | _FAMILIES.get(family, {})
+        )
 
     def model(self, owner, case, kind=None):
         return self._model(owner, case.family, 3 if (kind or case.student) == "classifier" else None)
@@ -93,6 +121,10 @@ class Inputs:
         recipe["train"] = {"steps": 1, "global_batch_size": 1, "precision": "fp32", "accelerator": "cpu"}
         return Trial.of(self.folder, recipe | {"export": {"hf": False}}, f"nemo-{model.name}").run().path / "student"
 
+    @functools.cache  # noqa: B019
+    def _url(self, model):
+        return self.servers.enter_context(StandIn(model).serving())
+
     def top_three(self, case, row):
         """The log-probabilities that rows bring."""
         with torch.no_grad():
@@ -102,7 +134,8 @@ class Inputs:
     def _data(self, case, folder):
         rows = rows_of(case)
         if case.data == "megatron":
-            return write_pair(folder / "rows", [[seen["input_ids"]] for _, seen, _ in rows])
+            source = {"path": str(write_pair(folder / "rows", [[seen["input_ids"]] for _, seen, _ in rows]))}
+            return source | ({"teacher": "teacher"} if case.kind == "several" else {})
         written = []
         for number, (row, seen, _) in enumerate(rows):
             if case.student == "classifier":
@@ -110,22 +143,37 @@ class Inputs:
             if case.teacher == "rows":
                 top = self.top_three(case, seen)
                 row = row | {"logprobs_indices": top.indices.tolist(), "logprobs_vals": top.values.tolist()}
-            written.append(row)
+            written.append(row | ({"teacher": teacher_of(case, number)} if case.kind == "several" else {}))
         return str(tiny.write_rows(folder / "rows.jsonl", written))
 
-    def _teacher(self, case, folder, task):
+    def _teacher(self, case, folder, task, owner):
         if case.teacher in ("rows", "no_teacher"):
             return None
-        model = self.model("teacher", case)
+        model = self.model(owner, case)
         # With as many entries as tokens, a sample is the whole distribution.
         caches = {"top_k_cache": {"k": CACHED_ENTRIES}, "sample_cache": {"mode": "sample", "k": tiny.VOCABULARY}}
-        cache = {"cache": {"path": str(folder / "cache")} | caches[case.teacher]} if case.teacher in caches else {}
-        return {"weights": str(self._as_nemo(model, task) if case.teacher == "nemo" else model)} | cache
+        cache = (
+            {"cache": {"path": str(folder / f"cache-{owner}")} | caches[case.teacher]} if case.teacher in caches else {}
+        )
+        if case.kind == "served":
+            return {
+                "url": self._url(model),
+                "top_k": CACHED_ENTRIES,
+                "api": "sglang" if case.data == "ids" else "vllm",
+            } | cache
+        keys = {"own_layout": {"parallel": {"tensor": 2}}, "transformers": {"backend": "transformers"}}.get(
+            case.kind, {}
+        )
+        return {"weights": str(self._as_nemo(model, task) if case.teacher == "nemo" else model)} | cache | keys
 
     def trial(self, case, folder, accelerator="cpu"):
         """Each of its two steps takes all rows equally often: conversations are packed in pairs, and come twice."""
         task, data = "single_label" if case.student == "classifier" else "language_model", self._data(case, folder)
-        teacher, student = self._teacher(case, folder, task), {"weights": str(self.model("student", case))}
+        student = {"weights": str(self.model("student", case))}
+        if case.kind == "several":
+            teachers = {"teachers": {name: self._teacher(case, folder, task, name) for name in ("teacher", "second")}}
+        else:
+            teachers = {"teacher": self._teacher(case, folder, task, teacher_of(case, 0))}
         if case.student == "random":
             sizes = {"num_layers": 4, "hidden_size": 32, "num_attention_heads": 4, "init_method_std": 0.15}
             student = {"config": sizes | ({"kv_channels": 8} if case.family == "gpt2" else {})}
@@ -133,7 +181,7 @@ class Inputs:
         student |= {"pruned": {"prune": prune}, "lora": {"lora": LORA}}.get(case.student, {})
         train = {"steps": 2, "global_batch_size": 4, "save_every": 1, "eval_every": 2, "precision": "fp32"}
         recipe = {
-            "teacher": teacher,
+            **teachers,
             "student": student,
             "tokenizer": str(self.model("student", case)),
             "task": task,
@@ -143,7 +191,7 @@ class Inputs:
             "train": train | {"accelerator": accelerator, "on_policy": float(case.answers == "on_policy")},
             "sampling": {"max_new_tokens": NEW_TOKENS, "temperature": 0},
             "eval": {"samples": 4 * (case.student != "classifier")},
-            "parallel": parallel(case.layout, accelerator),
+            "parallel": layout_of(case, case.layout, accelerator),
             "logging": {"tensorboard": False},
         }
         return Trial.of(folder, recipe)

@@ -4,21 +4,22 @@ The second step is compared, from the export of the first, so that a resume and 
 samples of the last validation hold the decoder against `transformers`.
 """
 
+import contextlib
 import re
 
 import pytest
 
 from tests import reference
-from tests.layouts import parallel
 from tests.pairs import expected, features
-from tests.pairs.inputs import Inputs
+from tests.pairs.inputs import Inputs, layout_of
 
 CASES = features.covering_cases()
 
 
 @pytest.fixture(scope="session")
 def inputs(tmp_path_factory):
-    return Inputs(tmp_path_factory.mktemp("pairs"))
+    with contextlib.ExitStack() as servers:
+        yield Inputs(tmp_path_factory.mktemp("pairs"), servers)
 
 
 def test_the_cases_hold_every_pair_that_is_not_refused():
@@ -36,7 +37,7 @@ def run(trial, case):
     if case.teacher in features.CACHES:
         assert trial.command("cache") == 0
     if case.resume != "no_stop":
-        other = [f"parallel={parallel('tp2-sp' if case.layout == 'one' else 'one')}"]
+        other = [f"parallel={layout_of(case, 'tp2-sp' if case.layout == 'one' else 'one')}"]
         assert trial.command("run", "train.time_limit=0.001s", *other * (case.resume == "other_layout")) == 75
     assert trial.run().command("export", "--step", 1, "--to", trial.path / "first") == 0
 

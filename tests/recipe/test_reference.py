@@ -91,7 +91,9 @@ def leaves(annotation, key=""):
 
 def test_page_explains_every_key():
     page = reference_page()
-    keys = {key[1:].replace("data.validation.N", "data.train.N").replace("teachers.", "teacher.") for key in leaves(Recipe)}
+    keys = {
+        key[1:].replace("data.validation.N", "data.train.N").replace("teachers.", "teacher.") for key in leaves(Recipe)
+    }
     assert "data.train.N.weight" in keys
     assert {key for key in keys if not re.search(rf"^\| `{re.escape(key)}` \| .+ \| \S.* \|$", page, re.M)} == set()
     assert "| `name` | the file's stem | The run's name. |" in page

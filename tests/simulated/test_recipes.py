@@ -2,6 +2,7 @@
 
 import pytest
 
+from nemo_distill.plan.memory import memory_by_part
 from nemo_distill.recipe.shipped import shipped_recipes
 
 SMALL = "llama31-8b-to-llama32-1b"
@@ -37,10 +38,15 @@ def test_a_recipe_for_gpus(simulated_gpu, name):
         student, teacher = (
             job.layout.layers_by_stage(model.arch.num_layers)[stage] for model in (job.student, job.teacher.checkpoint)
         )
-        # Two micro-batches, of several documents each.
+        # Two micro-batches, of several documents each. A teacher in its own layout has as many passes.
         assert calls["_flash_attention_forward"] == 2 * (student + teacher)
         assert calls["_flash_attention_backward"] == 2 * student
         assert not calls["scaled_dot_product_attention"]
+    if not job.teacher.is_colocated:  # It fits beside a student in plain data parallelism, and `check` knows how well.
+        peak = max(log.peak_bytes for log in logs.values())
+        estimate = memory_by_part(job.recipe, job.layout, "bf16", [job.student.arch], True, apart=[job.teacher])
+        assert job.layout.data == 8 and peak < 0.92 * 80e9
+        assert sum(estimate.values()) == pytest.approx(peak, rel=0.05)
 
 
 @pytest.mark.parametrize(

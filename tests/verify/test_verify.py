@@ -209,4 +209,4 @@ def test_a_nemo_recipes_twin_has_the_positions_that_its_rope_scaling_reaches(tmp
     models = {"teacher": {"weights": "/absent", "nemo_recipe": "llama31_8b"}, "student": {"nemo_recipe": "llama31_8b"}}
     recipe = Recipe.model_validate(models | {"data": {"train": "absent.jsonl"}, "train": {"steps": 1}})
     case = case_of(recipe, Launcher(tmp_path), print)
-    assert case.teacher.seq_length == case.student.seq_length == 8 * 8192
+    assert case.teachers[""].seq_length == case.student.seq_length == 8 * 8192
