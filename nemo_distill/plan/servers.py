@@ -81,10 +81,6 @@ class ServerUse:
             preflight.require_tokenizer(protocol, self.models.tokenizer, length)
             if self.command != "generate":
                 preflight.require_scores(protocol, teacher.section.server_entries, size)
-            if self.command == "generate" or (
-                self.command == "run" and (self.recipe.shown_samples or self.recipe.eval.score)
-            ):
-                preflight.require_answers(protocol, size)
             self._require_room(teacher, protocol, length)
         except Refused as error:
             raise BadInput(str(error)) from None

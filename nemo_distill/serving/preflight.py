@@ -9,7 +9,7 @@ from nemo_distill.data.documents import Document
 from nemo_distill.data.tokenizer import Tokenizer
 from nemo_distill.errors import BadInput, listing
 from nemo_distill.serving.connection import Refused
-from nemo_distill.serving.protocols import Drawing, Protocol, prompt_for
+from nemo_distill.serving.protocols import Protocol, prompt_for
 
 _WORDS = 12
 _ABSENT = (404, 405, 501)
@@ -82,10 +82,6 @@ def require_scores(protocol: Protocol, k: int, vocab_size: int) -> None:
             else ". A server without them, such as llama.cpp's, can only `generate`"
         )
         raise BadInput(f"{error}{advice}" + (f"; check {key}.api" if error.status in _ABSENT else "")) from None
-
-
-def require_answers(protocol: Protocol, vocab_size: int) -> None:
-    protocol.answer([vocab_size // 2], Drawing(0.0, 1.0, 0, 1, []))
 
 
 def require_length(protocol: Protocol, longest: Document, length: int | None, vocab_size: int) -> None:

@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,9 @@ class Drawing(NamedTuple):
     seed: int
     limit: int
     ends: list[int]
+    """The usual one first."""
+    encode: Callable[[str], list[int]]
+    """For a server that gives text alone."""
 
 
 def prompt_for(document: Document) -> list[int]:
@@ -67,10 +70,8 @@ class Protocol(abc.ABC):
 
     def answer(self, prompt: list[int], drawing: Drawing) -> list[int]:
         """The new tokens, with the end token if it came to one."""
-        with self._reading("the token ids of an answer"):
+        with self._reading("an answer"):
             tokens = [int(token) for token in self._answer(prompt, drawing)[: drawing.limit]]
-            if not tokens:
-                raise ValueError
         return _up_to_end(tokens, drawing.ends)
 
     def targets(self, document: Document, k: int, vocab_size: int) -> PerTarget:
@@ -140,8 +141,11 @@ class Vllm(Protocol):
         settings: dict[str, Any] = {"temperature": drawing.temperature, "top_p": drawing.top_p, "seed": drawing.seed}
         # A server would fill these from the model's generation config, or with defaults of its own.
         settings |= {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "stop_token_ids": drawing.ends}
-        choice = self._choice(prompt, max_tokens=drawing.limit, return_token_ids=True, logprobs=1, **settings)
-        return list(choice.get("token_ids") or [entry["id"] for entry in choice["logprobs"]["content"]])
+        choice = self._choice(prompt, max_tokens=drawing.limit, return_token_ids=True, **settings)
+        if ids := choice.get("token_ids"):
+            return list(ids)
+        # llama.cpp's `logprobs` have ids too, but leave out each token that ends within a character.
+        return drawing.encode(choice["text"]) + (drawing.ends[:1] if choice["finish_reason"] == "stop" else [])
 
 
 class Sglang(Protocol):

@@ -4,6 +4,7 @@ Each document is asked for by one rank of the last pipeline stage, from threads,
 """
 
 import concurrent.futures
+import functools
 import logging
 import sys
 import time
@@ -19,6 +20,7 @@ from megatron.core import parallel_state
 from nemo_distill.data.batches import MicroBatch
 from nemo_distill.data.documents import Document
 from nemo_distill.data.rows import Array
+from nemo_distill.data.tokenizer import Tokenizer
 from nemo_distill.generation.batch import Request
 from nemo_distill.generation.sampler import Sampler
 from nemo_distill.models.distiller import Distiller, Outputs, Targets
@@ -119,11 +121,20 @@ class Served(Teacher):
     def targets(self, batch: PackedBatch, outputs: Outputs | None) -> Targets:
         return annotated_targets(batch, "bucket")
 
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.backend.encode(text, add_special_tokens=False).ids)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.job.asking.tokenizer, self.job.recipe.trust_remote_code)
+
     def _answer(self, request: Request, sampler: Sampler) -> list[int]:
         room = (self.spec.server_length or sys.maxsize) - self._protocol.reserve + 1 - len(request.prompt)
         if (limit := min(request.limit, room)) <= 0:
             return []
-        drawing = Drawing(sampler.temperature, sampler.top_p, request.key % _SEEDS, limit, self.job.asking.ends)
+        drawing = Drawing(
+            sampler.temperature, sampler.top_p, request.key % _SEEDS, limit, self.job.asking.ends, self._encode
+        )
         return self._protocol.answer(list(request.prompt), drawing)
 
     def answers(self, requests: list[Request], sampler: Sampler, progress: Progress) -> list[list[int]]:

@@ -87,7 +87,7 @@ class _Writer:
             number for number, token in models.tokenizer.pretrained.added_tokens_decoder.items() if token.special
         }
         others = (special.intersection(one.pretrained.end_tokens) for one in models.teachers if one.pretrained)
-        self.ends = sorted(set(itertools.chain(*found, *others)))
+        self.ends = list(dict.fromkeys(itertools.chain(*found, *others)))
 
     def _origins(self) -> Iterator[tuple[Origin, Rows, list[Asked | None]]]:
         for source, packed in zip(self.train.origins, self.train.sources, strict=True):
@@ -130,7 +130,7 @@ class _Writer:
             return str(self._maker.tokenizer.pretrained.decode(tokens, clean_up_tokenization_spaces=False))
 
         self.counts.update(prompts=bool(samples), no_room=not samples, answers=len(samples))
-        for tokens in samples:
+        for tokens in filter(None, samples):  # A server that gives text has none for half a character.
             text, end = (
                 (decode(tokens[:-1]), decode(tokens[-1:])) if tokens[-1] in self.ends else (decode(tokens), None)
             )
@@ -154,7 +154,7 @@ def _answer(writer: _Writer, folder: AnswerFolder, order: Generate, ctx: Command
         settings: dict[str, Any] = {
             "weights": (order.by, identity),
             "data": [rows.key for rows in stores],
-            "end tokens": writer.ends,
+            "end tokens": sorted(writer.ends),
         }
         settings |= {"seed": plan.recipe.seed, "data.seq_length": plan.recipe.data.seq_length}
         folder.start(settings | {f"sampling.{name}": value for name, value in sampling.items()})
@@ -164,7 +164,10 @@ def _answer(writer: _Writer, folder: AnswerFolder, order: Generate, ctx: Command
                 ctx.display.say(f"Continuing after {done:,} rows.")
             else:
                 writer.require_references()
-            job, ctx.launcher.logs = dataclasses.replace(job, asking=Asking(writer.ends)), folder.path / "logs"
+            job, ctx.launcher.logs = (
+                dataclasses.replace(job, asking=Asking(writer.ends, tokenizer=plan.models.tokenizer.folder)),
+                folder.path / "logs",
+            )
             ctx.on_ranks(Entrypoint.GENERATE, job, folder, done, order.by == "teacher", until, can_stop=True)
 
 

@@ -2,10 +2,12 @@
 
 import json
 import re
+import shutil
 import threading
 
 import numpy as np
 import pytest
+import torch
 
 from nemo_distill.data.documents import Document
 from nemo_distill.recipe.teacher import Teacher
@@ -13,6 +15,7 @@ from nemo_distill.serving.connection import Away, Connection, Refused
 from nemo_distill.serving.protocols import protocol_for
 from nemo_distill.verify.server import Refusal, StandIn
 from tests import reference, tiny
+from tests.teachers import llama_cpp
 from tests.trial import Trial
 
 KEY = "sk-tRUSTno1/+x"
@@ -172,3 +175,24 @@ def test_a_filled_cache_needs_its_server_no_more(pair, server, tmp_path, capsys)
     assert trial.command("check") == trial.command("check", "teacher.url=null") == 0
     assert trial.command("check", "teacher.model=another") == 2
     assert "teacher, served -> another, served" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp's llama-server")
+def test_generate_against_llama_cpp(pair, models, tmp_path, capsys):
+    rows = [{"input_ids": ids, "labels": [-100] * len(ids)} for ids in ([200, 7, 31], [50] * 9, [99, 4, 180, 66])]
+    data, sampling = (
+        {"train": str(tiny.write_rows(tmp_path / "rows.jsonl", rows))},
+        {"temperature": 0, "max_new_tokens": 6},
+    )
+    teacher, folder = reference.load(models("llama")), shutil.copytree(models("llama"), tmp_path / "letters")
+    is_letter = [tiny.tokenizer().decode([number]).encode().isalpha() for number in range(tiny.VOCABULARY)]
+    teacher.lm_head.weight.data *= torch.tensor(is_letter)[:, None]  # It fails a request whose answer is not UTF-8.
+    teacher.save_pretrained(folder)
+    with llama_cpp.serving(folder, tmp_path) as url:
+        trial = Trial.of(tmp_path, pair.recipe(sampling=sampling) | {"teacher": {"url": url, "timeout": 30}})
+        assert trial.command("generate", f"data.train={data['train']}", "--to", tmp_path / "answers.jsonl") == 0
+        assert trial.command("check") == 2
+    assert "such as llama.cpp's, can only `generate`" in capsys.readouterr().err
+    lines = (tmp_path / "answers.jsonl").read_text().splitlines()
+    wanted = [row["input_ids"] + reference.greedy(teacher, row["input_ids"], 6) for row in rows]
+    assert [json.loads(line)["input_ids"] for line in lines] == wanted
