@@ -47,6 +47,7 @@ bench: .venv/peers .venv/trl
 	$(BIN)/python scripts/bench/step.py
 	$(BIN)/python scripts/bench/step.py --chat $(GSM8K)
 	PYTHONPATH=.venv/trl $(BIN)/python scripts/bench/generation.py
+	$(BIN)/python scripts/bench/teachers.py
 	$(BIN)/python scripts/bench/startup.py
 
 lock:
