@@ -18,7 +18,7 @@ from nemo_distill.specs.pretrained import Description
 
 
 @contextlib.contextmanager
-def _loading(folder: Path, key: str) -> Iterator[None]:
+def loading(folder: Path, key: str) -> Iterator[None]:
     """`transformers` and the quantisers' packages raise errors of many kinds for a model that they cannot take."""
     try:
         yield
@@ -49,7 +49,7 @@ def _bits(config: Any, key: str) -> int | None:
 
 def describe(folder: Path, key: str, trust_remote_code: bool) -> dict[str, Any]:
     """A `Description`, from the config alone."""
-    with _loading(folder, key):
+    with loading(folder, key):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         if any(re.search("For(Sequence|Token)Classification", name) for name in config.architectures or ()):
             raise BadInput(f"{key}: {folder} is a classifier, and only Megatron runs those; use a family that it has")
@@ -80,14 +80,14 @@ def load(
 ) -> Any:
     """Frozen, and straight onto the device."""
     transformers.logging.disable_progress_bar()
-    with _loading(folder, key):
+    with loading(folder, key):
         model, found = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, device_map={"": device}, trust_remote_code=trust_remote_code, output_loading_info=True
         )
     if found["missing_keys"]:
         raise BadInput(f"{key}: {folder} lacks {listing(sorted(found['missing_keys']))}, which would be random")
     if adapter:
-        with _loading(adapter, key):
+        with loading(adapter, key):
             model.load_adapter(str(adapter))
     return model.eval().requires_grad_(False)
 
@@ -104,7 +104,9 @@ def takes(model: Any, argument: str) -> bool:
 
 def whole_logits(model: Any, tokens: Tensor) -> Tensor:
     """[rows, tokens, vocabulary]. A causal model needs no mask for padding that follows a document."""
-    logits: Tensor = model(input_ids=tokens, **({"use_cache": False} if takes(model, "use_cache") else {})).logits
+    # RecurrentGemma keeps its state in its layers, and only starts afresh if it is to use that as a cache.
+    options = {"use_cache": hasattr(model.base_model, "_setup_cache")} if takes(model, "use_cache") else {}
+    logits: Tensor = model(input_ids=tokens, **options).logits
     return logits
 
 

@@ -64,7 +64,14 @@ def head_of(model: Any, key: str, vocab_size: int) -> tuple[Tensor, LogitAdjustm
         raise BadInput(f"{key}: the model's hidden states hold NaN or infinity; give a sound copy")
     limit = 1e-4 if final.dtype == torch.float32 else 0.03
     starts = final[:, : _TOKENS // 2].float()
-    _require(not _differs(starts[1], starts[0], 10 * limit), model, key, "lets a token see later ones")
+    # An expert's rounding follows the number of its tokens, and may send a token to another in a later layer.
+    has_experts = any("expert" in name or "moe" in name for name, _ in model.named_parameters())
+    _require(
+        not _differs(starts[1], starts[0], limit * (10 if has_experts else 1)),
+        model,
+        key,
+        "lets a token see later ones",
+    )
 
     weight, bias = _as_matrix(model.get_output_embeddings(), final)
     values = torch.tensor([_SMALL, _LARGE, *torch.linspace(-90, 90, _TOKENS - 2)], device=tokens.device)

@@ -42,7 +42,8 @@ class FromTransformers(Dense):
         assert self.spec.folders
         job, key = self.job, f"{self.spec.key}.weights"
         self._model = pretrained.load(*self.spec.folders, key, self.dtype, device, job.recipe.trust_remote_code)
-        weight, whole = head_of(self._model, key, job.vocab_size)
+        with pretrained.loading(self.spec.folders[0], key):
+            weight, whole = head_of(self._model, key, job.vocab_size)
         self._weight = self._own_rows(weight).to(self.dtype)
         bias = None if whole.bias is None else self._own_rows(whole.bias)
         self._adjustment = LogitAdjustment(bias, whole.scale, whole.soft_cap)
