@@ -29,6 +29,13 @@ if [ "$status" = {stopped} ] && [ -z "$cancelled" ]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi"""
 
+_WITHOUT_SERVER = """\
+# Without its teacher's server, the job would be requeued for ever, and hold its nodes each time.
+if [ "$status" = {stopped} ] && [ "$SECONDS" -lt {whole} ] && [ "$(saved)" = "$saved_before" ]; then
+    echo "The job has saved nothing, and is not requeued. Submit it again once the teacher's server answers." >&2
+    exit {stopped}
+fi"""
+
 
 def given_options(recipe: Recipe) -> Options:
     given = recipe.slurm.options.items()
@@ -134,6 +141,8 @@ def script(
     results = [str(order.folder)] if order else caches or [f"{recipe.output_dir}/checkpoints"]
     # A job that is stopped after this many seconds has had all its time.
     whole = max(0, _minutes(recipe) * 60 - _warning(recipe) - 2 * _SIGNAL_SLACK)
+    is_served = any(one.url and (command != "run" or not one.cache) for one in recipe.named_teachers.values())
+    endings = [_WITHOUT_SERVER, _REQUEUE] if is_served else [_REQUEUE]
     paragraphs = [
         ["#!/bin/bash", *(_directive(name, value) for name, value in options.items())],
         ["set -e", *_exports(recipe, order)],
@@ -147,7 +156,7 @@ def script(
             "saved_before=$(saved)",
         ],
         [_srun(recipe, options, command, recipe_file, order)],
-        [_REQUEUE.format(stopped=Stopped.exit_code, whole=whole)] if "requeue" in options else [],
+        [ending.format(stopped=Stopped.exit_code, whole=whole) for ending in endings] if "requeue" in options else [],
         ['exit "$status"'],
     ]
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines) + "\n"

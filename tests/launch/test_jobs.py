@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import socket
 from pathlib import Path
 
 import yaml
@@ -130,6 +131,15 @@ def test_a_job_whose_time_ends_before_it_saves_is_not_requeued(slurm, pair, tmp_
     with meanwhile(signal, when=slurm.active_jobs) as results:
         assert trial.command("submit", "--wait") == 1
     assert "raise slurm.time" in log_of(trial, results[0])
+
+
+def test_a_job_whose_teacher_stays_away_is_not_requeued_for_ever(slurm, pair, tmp_path):
+    with socket.socket() as closed:  # It holds the port, and does not listen.
+        closed.bind(("127.0.0.1", 0))
+        teacher = {"url": f"http://127.0.0.1:{closed.getsockname()[1]}/v1", "timeout": 0.1}
+        trial = Trial.of(tmp_path, recipe_of(pair, STEPS) | {"teacher": teacher})
+        assert trial.command("submit", "--wait") == 75
+    assert "is not requeued" in next(trial.folder.logs.glob("slurm-*.log")).read_text()
 
 
 def test_the_plain_wrapper_requeues_on_75_alone(slurm, pair, tmp_path):

@@ -1,4 +1,4 @@
-"""Which teacher a row gets, and what `generate`, `eval` and `verify` do with several."""
+"""Which teacher a row gets, and what `generate` and `eval` do with several."""
 
 import json
 import re
@@ -95,12 +95,3 @@ def test_eval_the_report_and_the_trackers_tell_of_each_teacher(pair, two, tmp_pa
     assert [part["target_tokens"] for part in found["channels"].values()] == [43, 35]
     assert "Teacher maths" in (trial.path / "report.html").read_text()
     assert scalars(trial.rows()[0])["train_teachers/code/loss"] == pytest.approx(0, abs=1e-6)
-
-
-def test_verify_has_twins_for_teachers_of_every_kind(pair, models, tmp_path, capsys):
-    teachers = {"own": {"weights": str(pair.teacher), "parallel": {"tensor": 2}}, "hf": {"weights": str(models("phi"))}}
-    teachers["far"] = {"url": "http://127.0.0.1:9/v1"}  # It is not asked.
-    assert with_teachers(pair, tmp_path, teachers, "rows.jsonl").command("verify", "--json") == 0
-    out, err = capsys.readouterr()
-    assert "data 2, teacher: tensor 2, fp32: cache" in [check["name"] for check in json.loads(out)["checks"]]
-    assert "A Llama stands in for the teachers.hf" in err and "top-k cache stands in for the teachers.far" in err

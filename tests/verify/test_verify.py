@@ -210,3 +210,15 @@ def test_a_nemo_recipes_twin_has_the_positions_that_its_rope_scaling_reaches(tmp
     recipe = Recipe.model_validate(models | {"data": {"train": "absent.jsonl"}, "train": {"steps": 1}})
     case = case_of(recipe, Launcher(tmp_path), print)
     assert case.teachers[""].seq_length == case.student.seq_length == 8 * 8192
+
+
+def test_teachers_of_every_kind_have_twins(verify, tmp_path):
+    transformers.AutoConfig.for_model("phi").save_pretrained(tmp_path / "phi")
+    teachers = {
+        "own": {"weights": str(tmp_path / "model"), "parallel": {"tensor": 2}},
+        "hf": {"weights": str(tmp_path / "phi")},
+    }
+    teachers["far"] = {"url": "http://teacher.invalid/v1"}  # It is not asked.
+    checks, failed, said = verify(teacher=None, teachers=teachers)
+    assert checks["fp32: cache"]["name"] == "data 2, teacher: tensor 2, fp32: cache" and not failed
+    assert "A Llama stands in for the teachers.hf" in said and "top-k cache stands in for the teachers.far" in said
