@@ -34,6 +34,10 @@ NEEDS_TRANSFORMER_ENGINE = dict.fromkeys(
 )
 
 
+def dtype_of(precision: str) -> torch.dtype:
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
 def nemo_class(name: str) -> Any:
     """One of a family's `nemo_classes`."""
     return pkgutil.resolve_name(f"nemo.collections.llm.gpt.model.{name}")

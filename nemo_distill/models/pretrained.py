@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.quantizers import AutoHfQuantizer
 
 from nemo_distill.errors import BadInput, listing
+from nemo_distill.models.taps import FINAL
 from nemo_distill.specs.pretrained import Description
 
 
@@ -112,10 +113,6 @@ def whole_logits(model: Any, tokens: Tensor) -> Tensor:
 
 class _Reached(Exception):
     """Ends a forward pass before it forms the logits."""
-
-
-FINAL = ""
-"""As a module's name: the input of the output layer."""
 
 
 def states_of(model: Any, tokens: Tensor, names: list[str]) -> dict[str, Tensor]:

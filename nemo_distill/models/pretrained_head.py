@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from nemo_distill.errors import BadInput
 from nemo_distill.losses import LogitAdjustment
 from nemo_distill.losses.shards import Shard
-from nemo_distill.models.pretrained import FINAL, states_of, whole_logits
+from nemo_distill.models.pretrained import states_of, whole_logits
+from nemo_distill.models.taps import FINAL
 
 _TOKENS = 12
 _BLOCK = 256  # rows of the identity matrix

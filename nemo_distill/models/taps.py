@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from nemo_distill.recipe.module_names import layer_of
 
+FINAL = ""
+"""As a module's name: the final hidden states, which are the input of the output layer."""
+
 
 def _local_module(gpt: Any, name: str) -> nn.Module | None:
     """The module with this global name, if it is on this stage."""

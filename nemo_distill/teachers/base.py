@@ -11,8 +11,10 @@ from nemo_distill.data.batches import MicroBatch
 from nemo_distill.generation.batch import Request
 from nemo_distill.generation.sampler import Sampler
 from nemo_distill.losses.sparse import Kind, SparseTargets
-from nemo_distill.models.distiller import Distiller, Outputs, TargetGroup, Targets
+from nemo_distill.models.distiller import Distiller, Outputs, TargetGroup, Targets, tap_key
+from nemo_distill.models.gpt import dtype_of
 from nemo_distill.models.packed_batch import PackedBatch
+from nemo_distill.models.taps import FINAL
 from nemo_distill.plan.job import Job
 from nemo_distill.plan.specs import TeacherSpec
 
@@ -76,7 +78,7 @@ class Teacher:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.job.recipe.train.precision == "bf16" else torch.float32
+        return dtype_of(self.job.recipe.train.precision)
 
     @property
     def source(self) -> str | None:
@@ -100,6 +102,12 @@ class Dense(Teacher):
         """The modules whose outputs the hidden pairs need."""
         pairs = self.job.recipe.loss.hidden if self.is_training and self.job.learns else []
         return list(dict.fromkeys(pair.teacher for pair in pairs))
+
+    def take_final(self, batch: PackedBatch) -> Tensor:
+        """The final hidden states that `run` left. The batch lets go of all states, as it lives until the step ends."""
+        for name in self.taps:
+            del batch.per_target[tap_key(name)]
+        return batch.per_target.pop(tap_key(FINAL))
 
 
 def annotated_targets(batch: PackedBatch, kind: Kind) -> SparseTargets | None:

@@ -23,8 +23,8 @@ from nemo_distill.losses import LogitAdjustment
 from nemo_distill.models import pretrained
 from nemo_distill.models.distiller import Distiller, FinalStates, Outputs, Targets, tap_key
 from nemo_distill.models.packed_batch import PackedBatch
-from nemo_distill.models.pretrained import FINAL
 from nemo_distill.models.pretrained_head import head_of
+from nemo_distill.models.taps import FINAL
 from nemo_distill.plan.specs import TeacherSpec
 from nemo_distill.portable.documents import moved
 from nemo_distill.teachers.base import Dense, Progress
@@ -100,9 +100,7 @@ class FromTransformers(Dense):
             batch.per_target |= {tap_key(name): exchange(torch.cat(own)) for name, own in parts.items()}
 
     def targets(self, batch: PackedBatch, outputs: Outputs | None) -> Targets:
-        for name in self.taps:
-            del batch.per_target[tap_key(name)]
-        return FinalStates(batch.per_target.pop(tap_key(FINAL)), self._weight, self._adjustment)
+        return FinalStates(self.take_final(batch), self._weight, self._adjustment)
 
     def answers(self, requests: list[Request], sampler: Sampler, progress: Progress) -> list[list[int]]:
         job, found = self.job, dict[int, list[int]]()

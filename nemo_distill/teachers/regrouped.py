@@ -20,7 +20,7 @@ from nemo_distill.data.documents import Document, documents_of, joined
 from nemo_distill.models.distiller import Distiller, FinalStates, Outputs, Targets, tap_key
 from nemo_distill.models.gpt import build_gpt, rank_config
 from nemo_distill.models.packed_batch import PackedBatch, output_weight
-from nemo_distill.models.taps import tapped
+from nemo_distill.models.taps import FINAL, tapped
 from nemo_distill.models.weights import load_weights
 from nemo_distill.portable.documents import Documents, moved, own_ranges
 from nemo_distill.portable.groups import groups_of
@@ -28,7 +28,6 @@ from nemo_distill.recipe.module_names import layer_of
 from nemo_distill.teachers.exchange import Exchange, held_by_rank
 from nemo_distill.teachers.megatron import OnMegatron
 
-_FINAL = ""  # as a module's name: the final hidden states
 _LENGTH_STEP = 64
 
 
@@ -115,8 +114,8 @@ class Regrouped(OnMegatron):
                 with tapped(self._gpt, self.taps) as states:
                     tokens, positions, lengths = pooled.table
                     final = self.replica.forward(tokens, positions, lengths, pooled.documents)
-                states |= {_FINAL: final} if self._gpt.post_process else {}
-            for name in (*self.taps, _FINAL):
+                states |= {FINAL: final} if self._gpt.post_process else {}
+            for name in (*self.taps, FINAL):
                 if name in states:
                     batch.per_target[tap_key(name)] = pooled.exchange(states[name].squeeze(1))
                 elif self._gpt.post_process:
@@ -137,9 +136,7 @@ class Regrouped(OnMegatron):
             dist.recv(batch.per_target[tap_key(name)], dist.get_global_rank(self._pipeline, stage), self._pipeline)
 
     def targets(self, batch: PackedBatch, outputs: Outputs | None) -> Targets:
-        for name in self.taps:
-            del batch.per_target[tap_key(name)]
-        return FinalStates(batch.per_target.pop(tap_key(_FINAL)), self._weight)
+        return FinalStates(self.take_final(batch), self._weight)
 
 
 def _tokens_in(documents: list[Document]) -> int:

@@ -7,7 +7,7 @@ import torch
 from nemo_distill.launch import rank_io
 from nemo_distill.launch.messages import RunsOn
 from nemo_distill.models.distiller import STUDENT, TEACHER, Distiller, Slots
-from nemo_distill.models.gpt import build_gpt, rank_config
+from nemo_distill.models.gpt import build_gpt, dtype_of, rank_config
 from nemo_distill.models.weights import load_weights
 from nemo_distill.plan.job import Job
 from nemo_distill.portable.engine import has_transformer_engine
@@ -20,7 +20,7 @@ from nemo_distill.versions import loaded_versions
 
 def report_runs_on(job: Job) -> None:
     """Tell the user, and the rank's log, of the layers and kernels of the models that Megatron runs."""
-    dtype = torch.bfloat16 if job.recipe.train.precision == "bf16" else torch.float32
+    dtype = dtype_of(job.recipe.train.precision)
     models = [(job.student.arch, job.layout)] if job.with_student else []
     for teacher in (one for one in job.teacher.live if one.runs_on_megatron):
         models.append((teacher.arch, job.layout if teacher.is_colocated else teacher.layout_on(job.layout)))
@@ -41,7 +41,7 @@ class ModelProvider:
     def __init__(self, job: Job, is_out_of_time: Callable[[], bool]) -> None:
         self.job, teacher = job, job.teacher.checkpoint if job.teacher.is_colocated else None
         self.any_teacher = build_teacher(job, job.teacher, is_out_of_time)
-        self.dtype = torch.bfloat16 if job.recipe.train.precision == "bf16" else torch.float32
+        self.dtype = dtype_of(job.recipe.train.precision)
         rows = job.vocab_rows
         self.student = rank_config(job.student.arch, self.dtype, job.layout, rows)
         # A recomputed layer gets its weights back without their attributes, and then reports no gradient for them.

@@ -1,8 +1,11 @@
 """The shipped recipes at their real sizes, and each feature's first step, on the simulated GPU."""
 
+import dataclasses
+
 import pytest
 
 from nemo_distill.plan.memory import memory_by_part
+from nemo_distill.plan.specs import as_one
 from nemo_distill.recipe.shipped import shipped_recipes
 
 SMALL = "llama31-8b-to-llama32-1b"
@@ -81,6 +84,19 @@ def test_a_features_first_step(simulated_gpu, overrides):
     for rank in each_stage(job):
         calls = simulated_gpu.check(job, rank).logs["step 1/micro-batches"].calls
         assert calls["_flash_attention_backward"] == 2 * 16 // job.layout.pipeline
+
+
+def test_several_teachers_make_the_host_wait_no_more_than_one(simulated_gpu):
+    job = simulated_gpu.job(
+        SMALL, "teacher.parallel.tensor=2", "teacher.config.num_layers=2", "student.config.num_layers=2"
+    )
+    teachers = [dataclasses.replace(job.teacher, name=name) for name in ("a", "b")]
+    job.recipe.teacher, job.recipe.teachers = None, {one.name: one.section for one in teachers}
+    for source in job.corpus.train.sources + job.corpus.validation.sources:
+        source.teacher = "b"
+    logs = simulated_gpu.check(dataclasses.replace(job, teacher=as_one(teachers)), rank=1, steps=2).logs
+    assert len(logs["step 2"].syncs) == 2
+    assert logs["step 2/micro-batches"].calls["_flash_attention_forward"] == 2 * (2 + 2)  # The other has no row.
 
 
 def test_fp32_takes_one_call_a_layer_but_for_a_window(simulated_gpu):
