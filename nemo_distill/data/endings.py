@@ -1,6 +1,7 @@
 """The tokens with which answers and documents end, at which a model that learnt them should stop."""
 
 import functools
+from collections.abc import Collection
 
 import numpy as np
 
@@ -60,3 +61,8 @@ class Endings:
             if token == NO_TARGET or not self._is_space(token):
                 break
         return None
+
+
+def up_to_end(tokens: list[int], ends: Collection[int]) -> list[int]:
+    """With its first end token, if it has one."""
+    return tokens[: next((place + 1 for place, token in enumerate(tokens) if token in ends), None)]

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_distill.arithmetic import ceil_div
+from nemo_distill.data.endings import up_to_end
 from nemo_distill.generation.batch import FILLER, DecodeBatch, Request, prefill_passes
 from nemo_distill.generation.replica import Replica
 from nemo_distill.generation.sampler import Sampler
@@ -64,8 +65,7 @@ class Decoder:
             numbers = order[start : (count + 1) * len(order) // rounds]
             written = self._round([requests[number] for number in numbers], sampler).tolist()
             for number, tokens in zip(numbers, written, strict=True):
-                stop = next((place + 1 for place, token in enumerate(tokens) if token in self.ends), len(tokens))
-                found[number] = tokens[: min(stop, requests[number].limit)]
+                found[number] = up_to_end(tokens[: requests[number].limit], self.ends)
         return found
 
     def _round(self, requests: list[Request], sampler: Sampler) -> Tensor:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from nemo_distill.data.endings import up_to_end
 from nemo_distill.generation.batch import Request
 from nemo_distill.generation.sampler import BLOCK, Sampler
 from nemo_distill.losses.shards import Shard
@@ -51,4 +52,4 @@ def generated(
     )
     mask = (torch.arange(width, device=model.device) >= width - lengths[:, None]).long()
     written = model.generate(tokens, attention_mask=mask, logits_processor=[draw])[:, width:].tolist()
-    return [row[: next((place + 1 for place, token in enumerate(row) if token in ends), None)] for row in written]
+    return [up_to_end(row, ends) for row in written]

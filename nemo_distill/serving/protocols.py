@@ -2,13 +2,14 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nemo_distill.data.batches import PerTarget
 from nemo_distill.data.documents import Document
+from nemo_distill.data.endings import up_to_end
 from nemo_distill.serving.connection import Connection
 
 _LEAST_REST = 1e-7  # A server's log-probabilities are fp32, so 1 - Σ p has no digits below this.
@@ -72,7 +73,7 @@ class Protocol(abc.ABC):
         """The new tokens, with the end token if it came to one."""
         with self._reading("an answer"):
             tokens = [int(token) for token in self._answer(prompt, drawing)[: drawing.limit]]
-        return _up_to_end(tokens, drawing.ends)
+        return up_to_end(tokens, drawing.ends)
 
     def targets(self, document: Document, k: int, vocab_size: int) -> PerTarget:
         """`indices` and `logprobs` [n, k], and `rest` and `teacher_ce` [n].
@@ -105,10 +106,6 @@ class Protocol(abc.ABC):
         total = np.log(np.exp(logprobs).sum(1) + np.exp(rest))
         found = {"logprobs": logprobs - total[:, None], "rest": rest - total, "teacher_ce": total - label}
         return {"indices": indices} | {name: values.astype(np.float32) for name, values in found.items()}
-
-
-def _up_to_end(tokens: list[int], ends: Collection[int]) -> list[int]:
-    return tokens[: next((place + 1 for place, token in enumerate(tokens) if token in ends), None)]
 
 
 class Vllm(Protocol):

@@ -17,11 +17,11 @@ from nemo_distill.training.runner import ModelRunner
 from nemo_distill.training.teacher_runner import TeacherRunner, continuable
 
 
-def _requests(job: Job, source: PackedRows, row: int, number: int, with_context: bool) -> list[Request]:
-    """`number` is the row's place among those of all sources."""
+def _requests(job: Job, source: PackedRows, row: int, number: int) -> list[Request]:
+    """`number` is the row's place among those of all sources. Only a teacher is shown a row's context."""
     rows = source.rows
     own = rows.column("prompt", row)
-    prompt = seen if with_context and len(seen := rows.column("teacher_prompt", row)) else own
+    prompt = seen if not job.with_student and len(seen := rows.column("teacher_prompt", row)) else own
     if not (len(own) and (limit := job.answer_limit(len(own), len(prompt) - len(own)))):
         return []
     if prompt.max() >= job.vocab_size:
@@ -32,7 +32,7 @@ def _requests(job: Job, source: PackedRows, row: int, number: int, with_context:
     ]
 
 
-def generate(job: Job, folder: AnswerFolder, done: int, with_context: bool, deadline: float) -> None:
+def generate(job: Job, folder: AnswerFolder, done: int, deadline: float) -> None:
     """Answer the rows from `done` on. Collective. Raises `Stopped` at a signal or the deadline."""
     clock, sampling, sources = Clock(deadline), job.recipe.sampling, job.corpus.train.sources
     runner = ModelRunner.without_optimizer(job) if job.with_student else TeacherRunner(job, clock)
@@ -48,7 +48,7 @@ def generate(job: Job, folder: AnswerFolder, done: int, with_context: bool, dead
     while these := list(itertools.islice(places, size)):
         rank_io.report(Progress("Answering prompts", done, total))
         with clock.timing("round"), continuable(f"with {done:,} of {total:,} rows answered"):
-            asked = [_requests(job, source, row, number, with_context) for number, (source, row) in these]
+            asked = [_requests(job, source, row, number) for number, (source, row) in these]
             written = iter(runner.answers(list(itertools.chain(*asked)), sampler))
             if torch.distributed.get_rank() == 0:
                 folder.write(done, [[next(written) for _ in requests] for requests in asked])

@@ -168,7 +168,7 @@ def _answer(writer: _Writer, folder: AnswerFolder, order: Generate, ctx: Command
                 dataclasses.replace(job, asking=Asking(writer.ends, tokenizer=plan.models.tokenizer.folder)),
                 folder.path / "logs",
             )
-            ctx.on_ranks(Entrypoint.GENERATE, job, folder, done, order.by == "teacher", until, can_stop=True)
+            ctx.on_ranks(Entrypoint.GENERATE, job, folder, done, until, can_stop=True)
 
 
 def _write(writer: _Writer, folder: AnswerFolder, ctx: CommandContext) -> None:
