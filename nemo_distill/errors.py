@@ -1,4 +1,4 @@
-"""The three ways in which a command ends other than well, each with its exit code."""
+"""The ways in which a command ends other than well, each with its exit code."""
 
 import difflib
 import re
@@ -14,6 +14,13 @@ class DistillError(Exception):
 
 class RunFailed(DistillError):
     """Something broke after the input was accepted."""
+
+
+class RankLost(RunFailed):
+    """A rank or its node has gone, frozen or failed in its hardware. Another start may well get further."""
+
+    CODE_VARIABLE = "NEMO_DISTILL_LOST_RANK_CODE"
+    """By it, a batch script asks for an exit code of its own for this."""
 
 
 class BadInput(DistillError, ValueError):

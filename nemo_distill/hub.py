@@ -19,6 +19,12 @@ def split_revision(name: str) -> tuple[str, str | None]:
     return repository, revision or None
 
 
+def hub_cache() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).absolute()
+
+
 def local_folder(location: str, key: str, weights: bool = False, adapter: bool = False) -> Path:
     """The folder at `location`, which the recipe's `key` gave. From the hub, weights come only if asked for.
 
@@ -64,19 +70,34 @@ def _download(location: str, key: str, patterns: list[str], revisions: list[str 
         ) from None
 
 
+def _remembered(memo: Path, patterns: list[str]) -> tuple[Path | None, list[str], bool]:
+    """The snapshot of an earlier fetch, the files that it got, and whether they are all still there."""
+    if not (memo.exists() and re.fullmatch("[0-9a-f]{40}", (earlier := Path(memo.read_text(errors="replace"))).name)):
+        return None, [], False
+    try:
+        names = json.loads(memo.with_suffix(".files").read_bytes())
+        is_known = bool(names or _files_in(earlier, _SAFETENSORS + _PICKLES))  # None may mean a failed download.
+    except (OSError, ValueError):  # An earlier release kept no list. Its settings must still need no network.
+        names = _files_in(earlier, patterns)
+        is_known = bool(names) and patterns == _SETTINGS
+    return earlier, names, is_known and earlier.is_dir() and all((earlier / name).exists() for name in names)
+
+
+def has_weights(location: str, key: str, adapter: bool = False) -> bool:
+    """Whether `local_folder` would give a hub model's weights without the network."""
+    commit = local_folder(location, key).name
+    for patterns in (_ADAPTER,) if adapter else (_SAFETENSORS, _PICKLES):
+        _, names, is_there = _remembered(home() / "hub" / digest(location, patterns, commit), patterns)
+        if names or not is_there:
+            return is_there
+    return False
+
+
 def _fetch(location: str, key: str, patterns: list[str], revision: str | None) -> Path:
     memo = home() / "hub" / digest(location, patterns, revision)
-    listed, earlier, names = memo.with_suffix(".files"), None, list[str]()
-    if memo.exists() and re.fullmatch("[0-9a-f]{40}", (noted := Path(memo.read_text(errors="replace"))).name):
-        earlier = noted
-        try:
-            names = json.loads(listed.read_bytes())
-            is_known = bool(names or _files_in(earlier, _SAFETENSORS + _PICKLES))  # None may mean a failed download.
-        except (OSError, ValueError):  # An earlier release kept no list. Its settings must still need no network.
-            names = _files_in(earlier, patterns)
-            is_known = bool(names) and patterns == _SETTINGS
-        if is_known and earlier.is_dir() and all((earlier / name).exists() for name in names):
-            return earlier
+    earlier, names, is_there = _remembered(memo, patterns)
+    if earlier and is_there:
+        return earlier
     folder = _download(location, key, patterns, [earlier.name, revision] if earlier else [revision])
     # With no network, or from a mirror that serves branches alone, the download gives whatever is left in the cache.
     if not _files_in(folder, patterns) or not all((folder / name).exists() for name in names):
@@ -86,6 +107,6 @@ def _fetch(location: str, key: str, patterns: list[str], revision: str | None) -
             f"{key}: {listing(gone)} of {location} have gone from {folder}, and cannot be fetched again here; "
             "run `nemo-distill prepare` where there is a network"
         )
-    write_json(listed, _files_in(folder, patterns))
+    write_json(memo.with_suffix(".files"), _files_in(folder, patterns))
     write_file(memo, str(folder))
     return folder

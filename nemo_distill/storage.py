@@ -19,7 +19,7 @@ from nemo_distill.errors import BadInput, Damaged, RunFailed
 
 
 def home() -> Path:
-    """Where converted models and tokenised data are kept."""
+    """Where pruned and random models and tokenised data are kept."""
     if chosen := os.environ.get("NEMO_DISTILL_HOME"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nemo-distill"
@@ -53,10 +53,19 @@ def remembered(note: Path) -> str | None:
     return None
 
 
-def _digest_file(path: Path) -> str:
+def _digest_note(path: Path) -> Path:
     stat = path.stat()
-    memo = home() / "digests" / digest(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    if known := remembered(memo):
+    return home() / "digests" / digest(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+def undigested(paths: Iterable[Path]) -> dict[Path, int]:
+    """The size of each of these files that `digest_files` would have to read."""
+    there = [path.resolve() for path in paths if path.exists()]
+    return {path: path.stat().st_size for path in there if not remembered(_digest_note(path))}
+
+
+def _digest_file(path: Path) -> str:
+    if known := remembered(memo := _digest_note(path)):
         return known
     state = xxhash.xxh3_128()
     with path.open("rb") as file:

@@ -155,3 +155,10 @@ def assert_validation_equals(row, student, teacher, rows, tolerance=1e-4):
     assert {name: row[name] for name in wanted} == pytest.approx(
         {n: v.item() for n, v in wanted.items()}, rel=tolerance, abs=1e-6
     )
+
+
+def joined(rule, parts):
+    """Megatron's tensor, from those of `transformers` that a `WeightRule` names."""
+    parts = [part.T if rule.transposed else part for part in parts]
+    parts = parts[0].split(list(rule.rows)) if len(parts) == 1 else parts
+    return torch.cat([part.unflatten(0, (rule.groups, -1)) for part in parts], 1).flatten(0, 1)

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from nemo_distill.errors import DistillError, Stopped, printable
+from nemo_distill.errors import DistillError, RankLost, Stopped, printable
 from nemo_distill.launch.stopping import STOP_SIGNALS, stoppable
 
 _RESUMABLE = ("run", "cache", "generate", "prepare", "eval", "export", "verify")
@@ -29,6 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with contextlib.suppress(OSError):
             if str(error):
                 print(printable(str(error) if isinstance(error, Stopped) else f"error: {error}"), file=sys.stderr)
+        if isinstance(error, RankLost) and (code := os.environ.get(RankLost.CODE_VARIABLE, "")).isdecimal():
+            return int(code)
         return error.exit_code if isinstance(error, DistillError) else 1
     return 0
 

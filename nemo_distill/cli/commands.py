@@ -89,6 +89,20 @@ def check(
 
 
 @app.command()
+def plan(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    gpus: Annotated[int | None, typer.Option(min=1, max=16384, metavar="N", help="Default: the recipe's.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rank the layouts that fit by their estimated hours. Needs only the models' configs and the tokenizer."""
+    loaded = load_recipe(recipe, overrides or ())
+    from nemo_distill.workflows.plan import print_plan
+
+    print_plan(loaded, gpus, as_json)
+
+
+@app.command()
 def verify(
     recipe: Annotated[str | None, _argument(metavar="[RECIPE]", help="Default: each layout that fits here.")] = None,
     overrides: Overrides = None,
@@ -118,12 +132,17 @@ def data(
 
 
 @app.command()
-def prepare(recipe: RecipeFile, overrides: Overrides = None) -> None:
-    """Download, convert and tokenise, so that `run` needs no network."""
+def prepare(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    command: Annotated[Work | None, typer.Option(help="Prepare only what this command needs.")] = None,
+    by: By = Model.teacher,
+) -> None:
+    """Download and tokenise, so that `run` needs no network."""
     loaded = load_recipe(recipe, overrides or ())
     from nemo_distill.workflows import prepare
 
-    prepare.prepare(loaded)
+    prepare.prepare(loaded, command and command.value, by.value)
 
 
 @app.command()
@@ -167,16 +186,18 @@ def submit(
     to: Annotated[Path | None, _TO] = None,
     by: By = Model.teacher,
     keep: Keep = Kept.all,
+    force: Annotated[bool, typer.Option("--force", help="Submit even what is far from fitting in memory.")] = False,
+    prepare: Annotated[bool, typer.Option(help="Download and tokenise first, in a job without GPUs.")] = True,
 ) -> None:
     """Check the recipe, and submit it to Slurm."""
     if command is JobWork.generate and not to:
         raise BadInput("--command generate needs --to FILE")
     if command is not JobWork.generate and (to, by, keep) != (None, Model.teacher, Kept.all):
         raise BadInput("--to, --by and --keep belong to --command generate; add that, or leave them out")
-    loaded = load_recipe(recipe, overrides or ())
+    loaded = load_recipe(recipe, [*(overrides or ()), *(["hardware.force=true"] if force else [])])
     from nemo_distill.workflows import submit
 
-    submit.submit(loaded, command.value, dry_run, wait, after, _order(to, by, keep) if to else None)
+    submit.submit(loaded, command.value, dry_run, wait, after, _order(to, by, keep) if to else None, prepare)
 
 
 @app.command("eval")

@@ -1,1 +1,1 @@
-"""Whole models in one CPU process: import, random start, pruning and export."""
+"""Whole models through one CPU process, a tensor at a time: random start, pruning and export."""

@@ -16,7 +16,8 @@ from nemo_distill.errors import BadInput, listing, suggestion
 from nemo_distill.families import FAMILIES
 from nemo_distill.families.weights import EMBEDDING
 from nemo_distill.hub import HUB
-from nemo_distill.models import weights
+from nemo_distill.models.checkpoint_files import PREFIX
+from nemo_distill.models.checkpoint_reader import CheckpointReader
 from nemo_distill.models.gpt import ACTIVATIONS, CLASSIFIER_KEY, nemo_class
 from nemo_distill.portable.layers import block_spec
 from nemo_distill.specs.architecture import CONFIG_FIELDS, Architecture
@@ -85,11 +86,11 @@ def describe_checkpoint(folder: Path, key: str) -> dict[str, Any]:
         model = io.load_context(folder / "context", subpath="model", build=False)
     except Exception as error:
         raise BadInput(f"{key}: NeMo cannot read {folder / 'context'} ({error})") from None
-    arch, stored = _architecture(model, key), weights.stored_tensors(folder)
-    if (embedding := stored.get(weights.PREFIX + EMBEDDING)) is None:
+    arch, stored = _architecture(model, key), CheckpointReader(folder).tensors
+    if (embedding := stored.get(PREFIX + EMBEDDING)) is None:
         raise BadInput(f"{key}: {folder} lacks the tensor {EMBEDDING}; give a whole checkpoint")
-    head = stored.get(weights.PREFIX + CLASSIFIER_KEY)
-    arch = arch.changed(vocab_size=embedding.global_shape[0], num_labels=head and head.global_shape[0])
+    head = stored.get(PREFIX + CLASSIFIER_KEY)
+    arch = arch.changed(vocab_size=embedding.size[0], num_labels=head and head.size[0])
     return {"architecture": arch.model_dump(mode="json"), "tokenizer": _tokenizer_of(model, folder)}
 
 

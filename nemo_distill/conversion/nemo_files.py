@@ -1,5 +1,6 @@
-"""NeMo 2 checkpoints: their weights as whole tensors, and a plain checkpoint written from such tensors."""
+"""Whole models in one process, a tensor at a time: read from any stored form, and written as a NeMo 2 checkpoint."""
 
+import dataclasses
 import itertools
 import shutil
 import tempfile
@@ -13,64 +14,86 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject
 from nemo.collections.common.tokenizers import AutoTokenizer
 from nemo.lightning import io
 
-from nemo_distill.arithmetic import ceil_div
 from nemo_distill.errors import BadInput
 from nemo_distill.families import FAMILIES
 from nemo_distill.families.weights import EMBEDDING
+from nemo_distill.hf.folder import HfWeights
+from nemo_distill.hf.lazy import LazyTensors
+from nemo_distill.hf.reader import read_hf
 from nemo_distill.models import checkpoint_files, weights
+from nemo_distill.models.checkpoint_files import PREFIX
+from nemo_distill.models.checkpoint_reader import CheckpointReader
 from nemo_distill.models.gpt import gpt_config, nemo_class, whole_gpt
 from nemo_distill.specs.architecture import ARCHITECTURE_FILE, ARCHITECTURE_FORMAT, Architecture
 from nemo_distill.storage import write_json
 
-Tensors = dict[str, torch.Tensor]
-_SPLIT = 8  # Tensor ranks, up to this many, each find blocks of their own, and read no others.
-_SMALLEST_SPLIT = 1 << 20  # bytes of a tensor
+_BLOCK_BYTES = 1 << 20  # A larger tensor is stored in blocks of at least an eighth of this.
+_FEWEST_BLOCKS, _MOST_BLOCKS = 8, 64  # so that a tensor rank finds blocks of its own, and reads little of others
 _FILE_BYTES = 2 << 30  # A parallel file system serves different files from different disks.
 
 
-def _stored_dtype(checkpoint: Path) -> torch.dtype:
-    dtype = weights.stored_tensors(checkpoint)[weights.PREFIX + EMBEDDING].dtype
-    return torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+def entries_of(gpt: Any, metadata: Any = None) -> weights.Sharded:
+    """Where a checkpoint keeps each tensor of a `whole_gpt`."""
+    entries = weights.sharded_tensors([gpt], metadata).items()
+    return {name.removeprefix(f"0/{PREFIX}"): entry for name, entry in entries}
 
 
-def named_tensors(gpt: Any) -> Tensors:
-    entries = weights.sharded_tensors([gpt]).items()
-    return {name.removeprefix(f"0/{weights.PREFIX}"): entry.data.detach() for name, entry in entries}
+def stored_tensors(entries: weights.Sharded, reader: CheckpointReader, dtype: torch.dtype) -> LazyTensors:
+    def read(name: str) -> torch.Tensor:
+        tensor = torch.empty(entries[name].data.shape, dtype=entries[name].data.dtype)
+        for piece in checkpoint_files.pieces_of(dataclasses.replace(entries[name], data=tensor)):
+            reader.fill(piece.data, piece.key, piece.global_offset)
+        reader.release()
+        return tensor
+
+    return LazyTensors(entries, read, dtype)
 
 
-def read_tensors(checkpoint: Path, arch: Architecture, key: str) -> Tensors:
-    gpt = whole_gpt(arch, _stored_dtype(checkpoint))
-    weights.load_weights([gpt], checkpoint, key, vocab_size=0)
-    return named_tensors(gpt)
+def read_tensors(stored: Path | HfWeights, arch: Architecture, key: str) -> LazyTensors:
+    """In bf16 if stored so, and else in fp32."""
+    if isinstance(stored, HfWeights):
+        return read_hf(stored)
+    gpt = whole_gpt(arch, torch.float32)  # It starts the process group, too.
+    metadata, reader = weights.content_metadata(stored), CheckpointReader(stored)
+    weights.require_match(stored, reader, entries_of(gpt, metadata), key, vocab_size=0)
+    is_bf16 = reader.tensors[PREFIX + EMBEDDING].properties.dtype == torch.bfloat16
+    dtype = torch.bfloat16 if is_bf16 else torch.float32
+    return stored_tensors(entries_of(gpt.to(dtype), metadata), reader, dtype)
 
 
 def _split(piece: Any) -> Iterator[Any]:
     """Along the dimension that tensor parallelism splits."""
-    if isinstance(piece, ShardedObject):
-        yield piece
-        return
-    dimension = int(piece.key.endswith(("linear_proj.weight", "linear_fc2.weight")))
+    dimension, size = int(piece.key.endswith(("linear_proj.weight", "linear_fc2.weight"))), piece.data.nbytes
+    count = min(max(1 << (size // _BLOCK_BYTES).bit_length() >> 1, _FEWEST_BLOCKS), _MOST_BLOCKS)
     start = [0] * piece.data.dim()
-    for part in piece.data.chunk(_SPLIT if piece.data.nbytes >= _SMALLEST_SPLIT else 1, dimension):
+    for part in piece.data.chunk(count if size >= _BLOCK_BYTES else 1, dimension):
         yield checkpoint_files.block_of(piece, part, start)
         start[dimension] += part.shape[dimension]
 
 
-def write_weights(folder: Path, arch: Architecture, tensors: Tensors, where: str) -> None:
-    dtype = tensors[EMBEDDING].dtype
-    gpt = whole_gpt(arch, dtype)
-    parameters = dict(gpt.named_parameters())
-    assert parameters.keys() == tensors.keys(), parameters.keys() ^ tensors.keys()
-    for name, parameter in parameters.items():
-        if parameter.shape != tensors[name].shape:
-            found, wanted = list(tensors[name].shape), list(parameter.shape)
-            raise BadInput(f"{where}: {name} is {found}, but its config says {wanted}")
-        parameter.data = tensors[name].to(dtype).contiguous()
-    entries = gpt.sharded_state_dict(weights.PREFIX, metadata=checkpoint_files.METADATA).values()
-    blocks = [block for entry in entries for piece in checkpoint_files.pieces_of(entry) for block in _split(piece)]
-    files = ceil_div(sum(tensor.nbytes for tensor in tensors.values()), _FILE_BYTES)
-    written = [checkpoint_files.write_blocks(folder / "weights", n, blocks[n::files]) for n in range(files)]
-    checkpoint_files.write_index(folder / "weights", itertools.chain(*written))
+def write_weights(folder: Path, arch: Architecture, tensors: LazyTensors, where: str) -> None:
+    """Asks for each tensor once, in the order in which Megatron builds them."""
+    gpt = whole_gpt(arch, tensors.dtype)
+    entries, parameters = entries_of(gpt), dict(gpt.named_parameters())
+    assert parameters.keys() == set(tensors), parameters.keys() ^ set(tensors)
+
+    def blocks(name: str) -> Iterator[Any]:
+        tensor, wanted = tensors[name].to(tensors.dtype), parameters[name].shape
+        if tensor.shape != wanted:
+            raise BadInput(f"{where}: {name} is {list(tensor.shape)}, but its config says {list(wanted)}")
+        for piece in checkpoint_files.pieces_of(dataclasses.replace(entries[name], data=tensor)):
+            yield from _split(piece)
+
+    described = gpt.sharded_state_dict(PREFIX, metadata=checkpoint_files.METADATA).values()
+    objects = [entry for entry in described if isinstance(entry, ShardedObject)]
+    starts = dict(
+        zip(parameters, itertools.accumulate((p.nbytes for p in parameters.values()), initial=0), strict=False)
+    )
+    written = []
+    for number, (_, names) in enumerate(itertools.groupby(parameters, lambda name: starts[name] // _FILE_BYTES)):
+        own = itertools.chain(itertools.chain.from_iterable(map(blocks, names)), () if number else objects)
+        written += checkpoint_files.write_blocks(folder / "weights", number, own)
+    checkpoint_files.write_index(folder / "weights", written)
 
 
 def write_context(folder: Path, arch: Architecture, dtype: torch.dtype, tokenizer: Any) -> None:

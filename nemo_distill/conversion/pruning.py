@@ -1,10 +1,11 @@
-"""Prunes a whole model's tensors down to what pruning keeps."""
+"""Prunes a model's tensors, each on its own, down to what pruning keeps."""
 
 import re
 
 import torch
 from torch import Tensor
 
+from nemo_distill.hf.lazy import LazyTensors
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.specs.selection import KeptIndices
 
@@ -44,25 +45,30 @@ def _prune_channels(name: str, tensor: Tensor, arch: Architecture, kept: KeptInd
     # A scaled embedding makes up for its smaller scale, and the final norm undoes that for a tied output layer.
     rescale = (arch.hidden_size / len(kept.channels)) ** 0.5 if arch.scale_embeddings else 1.0
     if name.startswith("embedding."):
-        return (tensor.float() * rescale).to(tensor.dtype)
+        return tensor.mul_(rescale)
     factor = 1 / rescale if arch.tied and name.startswith("decoder.final_layernorm") else 1.0
     if not name.endswith(("layer_norm_weight", "layernorm.weight")):
-        return tensor * factor
+        return tensor.mul_(factor)
     norm = 2 * layer + int(".mlp." in name) + (2 * arch.num_layers + 1 if "post_layernorm" in name else 0)
     centre = float(arch.layernorm_zero_centered_gamma)
     return ((tensor.float() + centre) * (kept.norm_gains[norm] * factor) - centre).to(tensor.dtype)
 
 
-@torch.no_grad()
-def prune(tensors: dict[str, Tensor], arch: Architecture, kept: KeptIndices) -> dict[str, Tensor]:
-    result = {}
-    for name, tensor in tensors.items():
-        match = re.match(r"decoder\.layers\.(\d+)\.(.*)", name)
-        if match is None:
-            result[name] = _prune_channels(name, tensor, arch, kept, arch.num_layers)
-        elif (layer := int(match[1])) in kept.layers:
-            place = kept.layers.index(layer)
-            heads, neurons = (lists[place] if lists else None for lists in (kept.heads, kept.neurons))
-            inside = _prune_heads_and_neurons(name, tensor, arch, heads, neurons)
-            result[f"decoder.layers.{place}.{match[2]}"] = _prune_channels(name, inside, arch, kept, layer)
-    return result
+def prune(tensors: LazyTensors, arch: Architecture, kept: KeptIndices) -> LazyTensors:
+    sources: dict[str, tuple[str, int | None]] = {}  # with the layer's number in the pruned model
+    for name in tensors:
+        if not (match := re.match(r"decoder\.layers\.(\d+)\.(.*)", name)):
+            sources[name] = name, None
+        elif int(match[1]) in kept.layers:
+            place = kept.layers.index(int(match[1]))
+            sources[f"decoder.layers.{place}.{match[2]}"] = name, place
+
+    def pruned(new_name: str) -> Tensor:
+        name, place = sources[new_name]
+        if place is None:
+            return _prune_channels(name, tensors[name], arch, kept, arch.num_layers)
+        heads, neurons = (lists[place] if lists else None for lists in (kept.heads, kept.neurons))
+        inside = _prune_heads_and_neurons(name, tensors[name], arch, heads, neurons)
+        return _prune_channels(name, inside, arch, kept, kept.layers[place])
+
+    return LazyTensors(sources, pruned, tensors.dtype)

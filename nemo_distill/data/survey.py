@@ -19,7 +19,7 @@ from nemo_distill.data.rows import COLUMNS
 from nemo_distill.data.sources import Part, parts_of
 from nemo_distill.recipe.data import Data, Source
 
-SMALL_BYTES = 8 << 20
+SMALL_BYTES, _TINY_BYTES = 8 << 20, 1 << 19
 _SAMPLE_ROWS = 300
 _SAMPLE_CHARACTERS = 1 << 20
 _MEASURED_ROWS = 4096  # of rows that are tokenised already
@@ -52,6 +52,22 @@ class Survey:
     corpus: Corpus | None
     warnings: list[str] = dataclasses.field(default_factory=list)
     """As the corpus's. Of a source that is not tokenised yet, they count the rows of a sample."""
+    validation_sequences: int | None = None
+    bytes_to_store: int = 0
+    """What tokenising has yet to write, for the sources whose size is known."""
+
+    @classmethod
+    def unknown(cls) -> "Survey":
+        return cls(False, [], None, None, Counter(), Counter(), None)
+
+    @property
+    def sequence_tokens(self) -> float | None:
+        """The mean length of the sequences that training meets."""
+        means = [
+            one.share and one.tokens and one.sequences and one.share * one.tokens / one.sequences
+            for one in self.sources
+        ]
+        return sum(filter(None, means)) or None
 
 
 @dataclasses.dataclass
@@ -59,6 +75,8 @@ class _Size:
     tokens: float
     targets: float
     sequences: float
+    stored: float = 0
+    """Bytes, if it is yet to be tokenised."""
 
 
 @dataclasses.dataclass
@@ -91,14 +109,20 @@ def survey_of(corpus: Corpus) -> Survey:
         validation_columns=_columns([source.rows.counts for source in validation.sources]),
         corpus=corpus,
         warnings=corpus.warnings,
+        validation_sequences=len(validation),
     )
 
 
-def survey(data: Data, maker: RowMaker) -> Survey:
-    """Prepares the corpus if little is left to tokenise. Raises `BadInput` for what is wrong in the rows it reads."""
+def survey(data: Data, maker: RowMaker, in_haste: bool = False) -> Survey:
+    """Prepares the corpus if little is left to tokenise. Raises `BadInput` for what is wrong in the rows it reads.
+
+    `in_haste`, that must be very little, and a dataset on the hub is not asked for a sample.
+    """
     train, validation = _find(data.train, "train", maker), _find(data.validation or [], "validation", maker)
-    if sum(found.work for found in train + validation) <= SMALL_BYTES:
+    if (work := sum(found.work for found in train + validation)) <= (_TINY_BYTES if in_haste else SMALL_BYTES):
         return survey_of(prepare_corpus(data, maker, _silent))
+    if in_haste and math.isinf(work):
+        return Survey.unknown()
     rules, said = training_rules(data, maker), list[str]()
     trained = [_measure(found, maker, rules, said) for found in train]
     validated = [_measure(found, maker, rules, said) for found in validation]
@@ -113,8 +137,12 @@ def survey(data: Data, maker: RowMaker) -> Survey:
     columns, validation_columns = (_columns(seen for _, seen in split) for split in (trained, validated or trained))
     said += warnings.about_files(data.train, data)
     result = Survey(False, facts, None, None, columns, validation_columns, None, list(dict.fromkeys(said)))
+    result.bytes_to_store = round(sum(size.stored for size, _ in trained + validated if size))
     if not whole:
         return result
+    result.validation_sequences = (
+        math.ceil(own.sequences if validation and own else whole.sequences * (1 - kept)) or None
+    )
     counts = [(found.source, fact.tokens or 0, fact.sequences or 0) for found, fact in zip(train, facts, strict=True)]
     shares = sequence_shares(counts)
     for fact, share in zip(facts, shares, strict=True):
@@ -162,7 +190,8 @@ def _measure(found: _Found, maker: RowMaker, rules: Rules, said: list[str]) -> t
     with tempfile.TemporaryDirectory() as folder:
         store.write(Path(folder), sample.items(), found.source, maker, _silent)
         rows = store.Store(Path(folder), list(sample))
-        size = _size(rows, rules, share or 1.0)
+        if size := _size(rows, rules, share or 1.0):
+            size.stored = sum(file.stat().st_size for file in Path(folder).iterdir()) / (share or 1.0)
         said += warnings.about_rows(found.source, rows, rules, is_sample=share != 1)
     return size if share else None, rows.counts
 

@@ -1,8 +1,9 @@
 """Which Hugging Face tensors make each Megatron tensor, how large they are, and how they are joined and parted."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from nemo_distill.specs.architecture import Architecture
 
@@ -35,6 +36,15 @@ class ModuleNames:
     post_norms: tuple[str, str] = ("post_attention_layernorm", "post_feedforward_layernorm")
 
 
+class Run(NamedTuple):
+    """Rows that follow one another, from row `ours` of a Megatron tensor, and from row `theirs` of `name`."""
+
+    name: str
+    ours: int
+    theirs: int
+    length: int
+
+
 @dataclasses.dataclass(frozen=True)
 class WeightRule:
     """One Megatron tensor. It needs no other rule, so a reader may take any subset."""
@@ -55,13 +65,15 @@ class WeightRule:
         sizes = [(rows, *self.columns) for rows in (self.rows if len(self.theirs) > 1 else [sum(self.rows)])]
         return {name: size[::-1] if self.transposed else size for name, size in zip(self.theirs, sizes, strict=True)}
 
-    def joined(self, parts: "list[Tensor]") -> "Tensor":
-        import torch
-
-        parts = [part.T if self.transposed else part for part in parts]
-        parts = list(parts[0].split(list(self.rows))) if len(parts) == 1 else parts
-        grouped = [part.unflatten(0, (self.groups, -1)) for part in parts]
-        return torch.cat(grouped, 1).flatten(0, 1) if len(parts) > 1 else parts[0]
+    def runs(self, first: int, count: int) -> Iterator[Run]:
+        """Where these rows of the Megatron tensor come from."""
+        ours, is_fused = 0, len(self.theirs) == 1
+        for group, (part, rows) in itertools.product(range(self.groups), enumerate(self.rows)):
+            size = rows // self.groups
+            theirs = group * size + (sum(self.rows[:part]) if is_fused else 0)
+            if (start := max(ours, first)) < (end := min(ours + size, first + count)):
+                yield Run(self.theirs[0 if is_fused else part], start, theirs + start - ours, end - start)
+            ours += size
 
     def parted(self, tensor: "Tensor") -> "dict[str, Tensor]":
         import torch

@@ -7,7 +7,8 @@ import safetensors.torch
 
 from nemo_distill.families import FAMILIES
 from nemo_distill.families.weights import OUTPUT
-from nemo_distill.hf.files import Tensors, follow_umask
+from nemo_distill.hf.files import follow_umask
+from nemo_distill.hf.lazy import LazyTensors
 from nemo_distill.recipe.models import Lora
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.storage import write_json
@@ -16,7 +17,7 @@ LORA_IN, LORA_OUT = ".adapter.linear_in.weight", ".adapter.linear_out.weight"
 
 
 def write_adapter(
-    folder: Path, tensors: Tensors, arch: Architecture, lora: Lora, base: str, revision: str | None = None
+    folder: Path, tensors: LazyTensors, arch: Architecture, lora: Lora, base: str, revision: str | None = None
 ) -> None:
     """Under the names of `arch.family`. Layers that only Megatron fuses each get a copy of their first matrix."""
     named, modules, transposed = {}, set(), False
@@ -26,7 +27,7 @@ def write_adapter(
             transposed = rule.transposed
             for name, part in dataclasses.replace(rule, transposed=False).parted(tensors[module + LORA_OUT]).items():
                 theirs = name.removesuffix(".weight")
-                named[f"base_model.model.{theirs}.lora_A.weight"] = tensors[module + LORA_IN].clone()
+                named[f"base_model.model.{theirs}.lora_A.weight"] = tensors[module + LORA_IN]
                 named[f"base_model.model.{theirs}.lora_B.weight"] = part.clone()
                 modules.add(theirs.rpartition(".")[2])
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "revision": revision}

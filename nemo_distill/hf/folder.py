@@ -1,5 +1,6 @@
 """What a Hugging Face folder holds, found without torch and without reading a weight."""
 
+import dataclasses
 import functools
 import json
 import shlex
@@ -10,6 +11,18 @@ import safetensors
 
 from nemo_distill.errors import BadInput
 from nemo_distill.hub import HUB, split_revision
+from nemo_distill.specs.architecture import Architecture
+
+
+@dataclasses.dataclass(frozen=True)
+class HfWeights:
+    """A folder that has its weights."""
+
+    folder: Path
+    arch: Architecture
+    """As its config says."""
+    key: str
+    """The recipe key that messages name."""
 
 
 class Header(NamedTuple):
@@ -17,7 +30,7 @@ class Header(NamedTuple):
     dtype: str
 
 
-def _damaged(file: Path, key: str, reason: object) -> BadInput:
+def damaged(file: Path, key: str, reason: object) -> BadInput:
     return BadInput(f"{key}: {file} is damaged ({reason}); copy it again")
 
 
@@ -30,7 +43,7 @@ def read_object(file: Path, key: str) -> dict[str, Any]:
     except ValueError as error:
         raise BadInput(f"{key}: {file} is not JSON ({error}); mend it, or copy it again") from None
     if not isinstance(content, dict):
-        raise _damaged(file, key, "it is not a JSON object")
+        raise damaged(file, key, "it is not a JSON object")
     return content
 
 
@@ -42,9 +55,26 @@ def weight_files(folder: Path, key: str) -> list[Path]:
         if (index := folder / f"{name}.index.json").exists():
             files = read_object(index, key).get("weight_map")
             if not (files and isinstance(files, dict) and all(isinstance(file, str) for file in files.values())):
-                raise _damaged(index, key, "it has no weight_map from tensors to files")
+                raise damaged(index, key, "it has no weight_map from tensors to files")
             return [folder / file for file in sorted(set(files.values()))]
     return []
+
+
+def bytes_a_weight(folder: Path, key: str) -> int:
+    """As the config says. Where it is silent, `transformers` has saved fp32."""
+    config = read_object(folder / "config.json", key)
+    parts = [config, config.get("text_config") or {}]
+    named = [part.get(name) for part in parts for name in ("dtype", "torch_dtype")]
+    return 2 if {"bfloat16", "float16"} & set(map(str, named)) else 4
+
+
+def stored_size(folder: Path, key: str, parameters: int) -> int:
+    """Of the weights' files, which need not be there."""
+    for name in ("model.safetensors.index.json", "pytorch_model.bin.index.json"):
+        metadata = read_object(folder / name, key).get("metadata") if (folder / name).exists() else None
+        if isinstance(metadata, dict) and isinstance(size := metadata.get("total_size"), int | float):
+            return int(size)
+    return parameters * bytes_a_weight(folder, key)
 
 
 def read_headers(files: list[Path], key: str) -> dict[str, Header]:
@@ -55,7 +85,7 @@ def read_headers(files: list[Path], key: str) -> dict[str, Header]:
                 parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
                 headers |= {name: Header(tuple(part.get_shape()), part.get_dtype()) for name, part in parts.items()}
         except (safetensors.SafetensorError, OSError) as error:
-            raise _damaged(path, key, error) from None
+            raise damaged(path, key, error) from None
     return headers
 
 

@@ -11,7 +11,7 @@ from nemo_distill.families.weights import EMBEDDING, HF_OUTPUT, WeightRule
 from nemo_distill.hf.folder import Header, read_headers, weight_files
 from nemo_distill.specs.architecture import Architecture
 
-_FLOATS = ("BF16", "F16", "F32", "F64", "bfloat16", "float16", "float32", "float64")  # as safetensors and torch say
+_FLOATS = ("BF16", "F16", "F32", "F64")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +21,8 @@ class Place:
     name: str
     size: tuple[int, ...]
     """Of the whole stored tensor."""
-    index: tuple[int | slice, ...] = ()
+    first_row: int = 0
+    """With the rows of stacked experts counted through."""
 
 
 def stored_output(arch: Architecture, stored: Collection[str]) -> str | None:
@@ -41,7 +42,7 @@ def _place(rule: WeightRule, name: str, arch: Architecture, stored: Collection[s
             start = size[0] * rule.theirs.index(name)
             if (stack := f"{expert[1]}.{'down_proj' if 'linear_fc2' in rule.ours else 'gate_up_proj'}") in stored:
                 whole = (arch.num_moe_experts or 0, sum(rule.rows), size[1])
-                return Place(stack, whole, (int(expert[2]), slice(start, start + size[0])))
+                return Place(stack, whole, int(expert[2]) * whole[1] + start)
     return Place(name, size)
 
 
@@ -69,10 +70,21 @@ def places(stored: dict[str, Header], arch: Architecture, where: str) -> dict[st
     return found
 
 
-def require_whole(folder: Path, arch: Architecture, key: str) -> None:
-    """Check a folder's weights by the files' headers alone. PyTorch's own format has none."""
+def missing_weights(folder: Path, key: str) -> str | None:
+    """The message for a folder that lacks files of its weights."""
     files = weight_files(folder, key)
-    if missing := [file.name for file in files if not file.exists()] if files else ["model.safetensors"]:
-        raise BadInput(f"{key}: {folder} lacks {listing(missing)}; copy the whole model")
-    if files[0].suffix == ".safetensors":
-        places(read_headers(files, key), arch, f"{key}: {folder}")
+    missing = [file.name for file in files if not file.exists()] if files else ["model.safetensors"]
+    return f"{key}: {folder} lacks {listing(missing)}; copy the whole model" if missing else None
+
+
+def require_whole(folder: Path, arch: Architecture, key: str) -> bool:
+    """Check a folder's weights by the files' headers. Returns whether that tells all, as `check_weights` else does.
+
+    PyTorch's own format has no headers, and two copies of a tied embedding may differ.
+    """
+    if problem := missing_weights(folder, key):
+        raise BadInput(problem)
+    if (files := weight_files(folder, key))[0].suffix != ".safetensors":
+        return False
+    places(headers := read_headers(files, key), arch, f"{key}: {folder}")
+    return not stored_output(arch, headers)

@@ -13,7 +13,7 @@ class Entrypoint(enum.StrEnum):
     CALIBRATE = "nemo_distill.training.calibration:calibrate"
     TRAIN_TWINS = "nemo_distill.verify.ranks:train_each"
     # These run in one CPU process.
-    CONVERT = "nemo_distill.conversion.starting_points:convert"
+    CHECK_WEIGHTS = "nemo_distill.hf.reader:check_weights"
     INITIALISE = "nemo_distill.conversion.starting_points:initialise"
     DERIVE = "nemo_distill.conversion.starting_points:derive"
     EXPORT = "nemo_distill.conversion.exporting:export_student"

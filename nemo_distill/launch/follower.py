@@ -2,7 +2,7 @@
 
 from multiprocessing.connection import Connection, wait
 
-from nemo_distill.errors import RunFailed
+from nemo_distill.errors import RankLost
 from nemo_distill.launch.local import LocalRanks
 from nemo_distill.launch.messages import Call, Shutdown, Started, StopRequested
 from nemo_distill.launch.rendezvous import join_leader
@@ -46,7 +46,7 @@ def follow(task: Task, timeout: float) -> None:
         try:
             error = _obey(task, leader).error
         except (EOFError, OSError):
-            raise RunFailed(f"task {task.number} stops, as the first task is gone") from None
+            raise RankLost(f"task {task.number} stops, as the first task is gone") from None
         if error:
             leader.poll(3)  # The starter may end all tasks when one fails: let the leader speak first.
             raise error()

@@ -17,6 +17,7 @@ class Gpus:
     memory: int | None = None
     """Of the first, in bytes."""
     fast_at_bf16: bool = True
+    name: str = ""
 
 
 @functools.cache
@@ -33,7 +34,8 @@ def gpus() -> Gpus:
         return Gpus()
     driver.cuDeviceTotalMem_v2(ctypes.byref(memory), 0)
     driver.cuDeviceGetAttribute(ctypes.byref(major), _COMPUTE_CAPABILITY_MAJOR, 0)
-    return Gpus(count.value, memory.value, major.value >= 8)
+    driver.cuDeviceGetName(name := ctypes.create_string_buffer(256), len(name), 0)
+    return Gpus(count.value, memory.value, major.value >= 8, name.value.decode(errors="replace"))
 
 
 def cpu_is_fast_at_bf16() -> bool:

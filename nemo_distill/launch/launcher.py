@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from nemo_distill.errors import DistillError, RunFailed, Stopped
+from nemo_distill.errors import DistillError, RankLost, RunFailed, Stopped
 from nemo_distill.launch import rendezvous
 from nemo_distill.launch.follower import follow
 from nemo_distill.launch.local import LocalRanks
@@ -70,7 +70,7 @@ class Launcher:
             except (EOFError, OSError):
                 del self.followers[tasks[connection]]
                 problem = f"task {tasks[connection]} was killed; the same command goes on from the last checkpoint"
-                yield Failed(RunFailed(problem), died=True)
+                yield Failed(RankLost(problem), died=True)
 
     def _outcome(self, ranks: LocalRanks, count: int, listener: Listener, can_stop: bool) -> object:
         stop_requests: list[StopRequested] = []

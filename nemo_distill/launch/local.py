@@ -6,7 +6,7 @@ import signal
 import sys
 from multiprocessing.connection import Connection
 
-from nemo_distill.errors import RunFailed
+from nemo_distill.errors import RankLost, RunFailed
 from nemo_distill.launch.messages import Call, Failed, Started
 from nemo_distill.launch.rank_io import TIMED_OUT
 from nemo_distill.launch.server import server_for
@@ -59,8 +59,8 @@ class LocalRanks:
         with contextlib.suppress(OSError), log.open("rb") as file:
             file.seek(self._log_sizes[rank])
             if _NCCL_TIMEOUT in file.read():
-                return RunFailed(f"rank {rank} was ended by NCCL; see {log}. {TIMED_OUT} {remedy}")
-        return RunFailed(f"rank {rank} was killed, perhaps for lack of memory; see {log}. {remedy}")
+                return RankLost(f"rank {rank} was ended by NCCL; see {log}. {TIMED_OUT} {remedy}")
+        return RankLost(f"rank {rank} was killed, perhaps for lack of memory; see {log}. {remedy}")
 
     def ask_to_stop(self) -> None:
         self.signal(signal.SIGUSR1)  # Lightning has its own ideas about SIGTERM.

@@ -11,12 +11,17 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
-from nemo_distill.errors import DistillError, RunFailed
+from nemo_distill.errors import DistillError, RankLost, RunFailed
 from nemo_distill.launch.messages import Alive, Failed
 from nemo_distill.storage import full_disk, home
 
 TIMED_OUT = "It waited too long for another rank. If that one was only slow, raise parallel.timeout."
 _BEAT_SECONDS = 2
+# How torch, gloo, NCCL and CUDA tell of a peer that has gone, or of a broken device.
+_OF_HARDWARE = re.compile(
+    r"^Dist(Network|Store)Error|Connection (closed|reset) by peer|Timed out waiting|nccl(Remote|System)Error"
+    r"|uncorrectable (ECC|NVLink) error|unspecified launch failure|busy or unavailable"
+)
 
 _connection: Connection
 _log: Path
@@ -64,6 +69,7 @@ def fail(error: BaseException) -> NoReturn:
         lines = f"{type(error).__name__}: {error}".strip().splitlines()
         summary = " ".join(lines[:1] + lines[1:][-1:])[:600]
         advice = f"\n{TIMED_OUT}" if re.search("timed out|timeout", summary, re.IGNORECASE) else ""
-        failure = RunFailed(f"rank {os.environ['RANK']} failed: {summary}{advice}\nThe traceback is in {_log}")
+        kind = RankLost if _OF_HARDWARE.search(f"{type(error).__name__}: {error}") else RunFailed
+        failure = kind(f"rank {os.environ['RANK']} failed: {summary}{advice}\nThe traceback is in {_log}")
         error = full_disk(_log.parent) or full_disk(home()) or failure
     end(Failed(error))

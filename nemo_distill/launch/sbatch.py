@@ -4,9 +4,10 @@ import math
 import re
 import shlex
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-from nemo_distill.errors import BadInput, Stopped
+from nemo_distill.errors import BadInput, RankLost, Stopped
 from nemo_distill.launch import container
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.generation import Generate
@@ -17,6 +18,8 @@ Options = dict[str, str | bool]
 """By long name. `True` is a flag."""
 
 _LONGEST_WARNING = 300  # seconds
+_LOST = 76  # The tasks exit with it, and the job never does.
+_START = 300  # seconds that a job is taken to need for importing and loading
 _SIGNAL_SLACK = 60  # Slurm may send its signal this much earlier than it was asked to.
 
 _REQUEUE = """\
@@ -28,6 +31,32 @@ if [ "$status" = {stopped} ] && [ -z "$cancelled" ]; then
     fi
     scontrol requeue "$SLURM_JOB_ID"
 fi"""
+
+# Slurm itself requeues a job whose node fails, and this script then may not get to its end. So a file tells of that.
+_FAILURES = """\
+running={notes}-$SLURM_JOB_ID.running failures={notes}-$SLURM_JOB_ID.failures
+count_failure() {{
+    rm -f "$running"
+    saved | cksum >> "$failures"
+    if [ "$(grep -cxF "$(saved | cksum)" "$failures")" -gt {retries} ]; then
+        echo "error: a node or a rank was lost again, and slurm.retries={retries} allows no further start" >&2
+        exit 1
+    fi
+}}
+if [ -e "$running" ]; then count_failure; fi
+touch "$running\""""
+
+_RETRY = """\
+# {lost} means "a node or a rank was lost", and a code above 128 that a task was killed.
+if [ "$status" = {lost} ] || [ "$status" -gt 128 ]; then
+    if [ -z "$cancelled" ]; then
+        count_failure
+        echo "A node or a rank was lost. The job is requeued, and goes on from what was saved." >&2
+        scontrol requeue "$SLURM_JOB_ID"
+    fi
+    exit 1
+fi
+rm -f "$running\""""
 
 _WITHOUT_SERVER = """\
 # Without its teacher's server, the job would be requeued for ever, and hold its nodes each time.
@@ -55,6 +84,12 @@ def _warning(recipe: Recipe) -> int:
     if chosen := re.search(r"@(\d+)$", str(given_options(recipe).get("signal"))):
         return int(chosen[1])
     return min(_LONGEST_WARNING, _minutes(recipe) * 60 // 10)
+
+
+def working_seconds(recipe: Recipe) -> float:
+    """Of one job of a chain, between its start and the signal to save."""
+    whole = _minutes(recipe) * 60
+    return max(whole - _warning(recipe) - _START, whole / 2)
 
 
 def _overridden(ours: Options, recipe: Recipe) -> Options:
@@ -116,7 +151,7 @@ def _exports(recipe: Recipe, order: Generate | None) -> list[str]:
     return lines
 
 
-def _srun(recipe: Recipe, options: Options, command: str, recipe_file: Path, order: Generate | None) -> str:
+def _srun(recipe: Recipe, options: Options, call: list[str], order: Generate | None) -> str:
     # The tasks end together by themselves. Were srun to kill them, their exit code would be lost.
     lines = [["srun", "--export=ALL", "--kill-on-bad-exit=0", "--wait=60"]]
     if cpus := options.get("cpus-per-task"):  # From Slurm 22.05 on, srun does not inherit it.
@@ -124,39 +159,56 @@ def _srun(recipe: Recipe, options: Options, command: str, recipe_file: Path, ord
     if image := recipe.slurm.container:
         lines += [
             [f"--container-image={image}"],
-            [f"--container-mounts={','.join(container.mounts(recipe, command, order))}"],
+            [f"--container-mounts={','.join(container.mounts(recipe, call[0], order))}"],
             [f"--container-workdir={container.CODE}", f"--container-env={','.join(container.caches())}"],
         ]
-    lines.append(["python" if image else sys.executable, "-m", "nemo_distill", command, str(recipe_file)])
+    lines.append(["python" if image else sys.executable, "-m", "nemo_distill", *call])
     lines += [order.arguments] if order else []
     return " \\\n    ".join(map(shlex.join, lines)) + " || status=$?"
 
 
-def script(
-    recipe: Recipe, command: str, recipe_file: Path, after: str | None = None, order: Generate | None = None
-) -> str:
-    """It runs `command` on `recipe_file`, and writes its log beside that file."""
-    options = _options(recipe, recipe_file.parent, after)
+def _results(recipe: Recipe, command: str, order: Generate | None) -> list[str]:
+    """The folders whose entries show whether a job got any further."""
+    if command == "prepare":
+        return [str(home() / name) for name in ("data", "digests", "hub", "models")]
     caches = list(recipe.teacher_caches.values()) if command == "cache" else []
-    results = [str(order.folder)] if order else caches or [f"{recipe.output_dir}/checkpoints"]
+    return [str(order.folder)] if order else caches or [f"{recipe.output_dir}/checkpoints"]
+
+
+def script(
+    recipe: Recipe,
+    command: str,
+    recipe_file: Path,
+    after: str | None = None,
+    order: Generate | None = None,
+    arguments: Sequence[str] = (),
+) -> str:
+    """It runs `command` on `recipe_file`, with further `arguments`, and writes its log beside that file."""
+    options = _options(recipe, logs := recipe_file.parent, after)
     # A job that is stopped after this many seconds has had all its time.
     whole = max(0, _minutes(recipe) * 60 - _warning(recipe) - 2 * _SIGNAL_SLACK)
-    is_served = any(one.url and (command != "run" or not one.cache) for one in recipe.named_teachers.values())
-    endings = [_WITHOUT_SERVER, _REQUEUE] if is_served else [_REQUEUE]
+    asked = [one for one in recipe.named_teachers.values() if command != "run" or not one.cache]
+    is_served = command != "prepare" and any(one.url for one in asked)
+    values = {"stopped": Stopped.exit_code, "lost": _LOST, "whole": whole, "retries": recipe.slurm.retries}
+    failures, *endings = (
+        part.format(notes=shlex.quote(f"{logs}/.slurm"), **values) if "requeue" in options else ""
+        for part in (_FAILURES, _RETRY, _WITHOUT_SERVER if is_served else "", _REQUEUE)
+    )
     paragraphs = [
         ["#!/bin/bash", *(_directive(name, value) for name, value in options.items())],
-        ["set -e", *_exports(recipe, order)],
+        ["set -e", *_exports(recipe, order), *([f"export {RankLost.CODE_VARIABLE}={_LOST}"] if failures else [])],
         recipe.slurm.setup,
         [
             "# scancel sends TERM to this shell too. The tasks then save, and the job is not requeued.",
             "cancelled= status=0",
             "trap 'cancelled=yes' TERM",
             "trap : USR1",
-            f"saved() {{ ls {shlex.join(results)} 2> /dev/null || true; }}",
+            f"saved() {{ ls {shlex.join(_results(recipe, command, order))} 2> /dev/null || true; }}",
             "saved_before=$(saved)",
         ],
-        [_srun(recipe, options, command, recipe_file, order)],
-        [ending.format(stopped=Stopped.exit_code, whole=whole) for ending in endings] if "requeue" in options else [],
+        [failures],
+        [_srun(recipe, options, [command, str(recipe_file), *arguments], order)],
+        *([ending] for ending in endings),
         ['exit "$status"'],
     ]
-    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines) + "\n"
+    return "\n\n".join("\n".join(lines) for lines in paragraphs if any(lines)) + "\n"

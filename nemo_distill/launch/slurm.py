@@ -40,6 +40,10 @@ def _answer(*command: str) -> str:
         return ""
 
 
+def cancel(job: str) -> None:
+    _answer("scancel", job)
+
+
 def _ask(*command: str) -> list[str]:
     """The words of the answer's first line."""
     return _answer(*command).partition("\n")[0].replace("|", " ").split()
@@ -51,6 +55,7 @@ class Node:
     memory: int
     """In MiB. It is 1 where the cluster does not count memory."""
     gpus: int
+    gpu_type: str = ""
 
 
 def nodes_of(partition: str | None) -> set[Node]:
@@ -59,8 +64,9 @@ def nodes_of(partition: str | None) -> set[Node]:
     for line in _answer("sinfo", "--noheader", "--exact", "--format=%P|%c|%m|%G").splitlines():
         if match := re.fullmatch(r"([^|*]+)(\*?)\|(\d+)\|(\d+)\|(.*)", line.strip()):
             gpus = re.findall(r"(?:^|,)gpu:(?:[^:,(]+:)?(\d+)(?=$|[,(])", match[5])
+            types = re.findall(r"(?:^|,)gpu:([^:,(]+):\d", match[5])
             if match[1] in partition.split(",") if partition else match[2]:
-                found.add(Node(int(match[3]), int(match[4]), sum(map(int, gpus))))
+                found.add(Node(int(match[3]), int(match[4]), sum(map(int, gpus)), "".join(types[:1])))
     return found
 
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from nemo_distill.errors import RunFailed, Stopped, listing
+from nemo_distill.errors import RankLost, Stopped, listing
 from nemo_distill.launch.messages import Alive, Notice
 
 FROZEN_SECONDS = 20.0  # without a heartbeat
@@ -42,7 +42,7 @@ class Watch:
         if self._asked_to_stop is not None and self._now - self._asked_to_stop > self._timeout:
             raise Stopped(f"The ranks did not stop within parallel.timeout, and were ended. {goes_on}")
         if max(frozen.values(), default=0) > self._timeout:
-            raise RunFailed(f"{silence}, which is more than parallel.timeout. {goes_on}")
+            raise RankLost(f"{silence}, which is more than parallel.timeout. {goes_on}")
         if frozen.keys() - self._named:
             self._named |= frozen.keys()
             yield Notice(f"warning: {silence}. It is given parallel.timeout; a signal ends the command at once.")

@@ -1,17 +1,17 @@
 """Writes Megatron's `torch_dist` checkpoint format, one block of a tensor at a time and without collectives.
 
 Megatron's own writer copies all of a rank's tensors before it writes the first, and needs every rank at the same time.
-Reading is left to Megatron, which reads each stored block that a rank needs whole.
 """
 
 import collections
 import dataclasses
+import functools
 import math
 import os
 import pickle
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo  # private, but the format pickles it by this name
 
+PREFIX = "module."
 METADATA = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
 
 
@@ -70,21 +71,23 @@ def on_host(block: ShardedTensor) -> ShardedTensor:
     return dataclasses.replace(block, data=block.data.to("cpu", copy=True, memory_format=torch.contiguous_format))
 
 
+def _write_block(file: BinaryIO, block: ShardedTensor | ShardedObject) -> Written:
+    start = file.tell()
+    if isinstance(block, ShardedObject):
+        key, described = block.unique_key, None
+        torch.save([block.data], file)
+    else:  # torch would save all of the storage that a view looks into.
+        key, described, data = block.key, block.without_data(), block.data
+        is_alone = data.is_cpu and data.untyped_storage().nbytes() == data.nbytes
+        torch.save(data if is_alone else on_host(block).data, file)
+    return Written(key, _StorageInfo(Path(file.name).name, start, file.tell() - start), described)
+
+
 def write_blocks(folder: Path, number: int, blocks: Iterable[ShardedTensor | ShardedObject]) -> list[Written]:
-    """Write the file with this number. At most one block is copied at a time."""
+    """Write the file with this number. A block is let go before the next is asked for, and at most one is copied."""
     folder.mkdir(parents=True, exist_ok=True)
-    name, written = f"__{number}_0.distcp", []
-    with (folder / name).open("wb") as file:
-        for block in blocks:
-            start = file.tell()
-            if isinstance(block, ShardedObject):
-                key, described = block.unique_key, None
-                torch.save([block.data], file)
-            else:  # torch would save all of the storage that a view looks into.
-                key, described, data = block.key, block.without_data(), block.data
-                is_alone = data.is_cpu and data.untyped_storage().nbytes() == data.nbytes
-                torch.save(data if is_alone else on_host(block).data, file)
-            written.append(Written(key, _StorageInfo(name, start, file.tell() - start), described))
+    with (folder / f"__{number}_0.distcp").open("wb") as file:
+        written = list(map(functools.partial(_write_block, file), blocks))
         file.flush()
         os.fsync(file.fileno())
     return written

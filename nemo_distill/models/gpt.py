@@ -1,5 +1,6 @@
 """From an Architecture to NeMo's `GPTConfig`, and to this rank's part of a Megatron GPT."""
 
+import contextlib
 import dataclasses
 import functools
 import pkgutil
@@ -141,9 +142,10 @@ class OutputWeight(nn.Module):
         return {} if self.weight is None else {name: make_tp_sharded_tensor_for_checkpoint(self.weight, name)}
 
 
-def build_gpt(config: llm.GPTConfig, vp_stage: int | None = None) -> GPTModel:
+def build_gpt(config: llm.GPTConfig, vp_stage: int | None = None, on_meta: bool = False) -> GPTModel:
     """This rank's part of one pipeline chunk, from a `rank_config`."""
-    gpt, arch = config.configure_model(None, vp_stage=vp_stage), config.arch
+    with torch.device("meta") if on_meta else contextlib.nullcontext():
+        gpt, arch = config.configure_model(None, vp_stage=vp_stage), config.arch
     gpt.rope = Rope(arch, config.params_dtype) if arch.position_embedding_type == "rope" else None
     if arch.scale_embeddings and gpt.pre_process:
         scale = torch.tensor(arch.hidden_size**0.5, dtype=config.params_dtype).item()  # rounded, as in transformers
@@ -157,9 +159,9 @@ def build_gpt(config: llm.GPTConfig, vp_stage: int | None = None) -> GPTModel:
 
 
 def whole_gpt(arch: Architecture, dtype: torch.dtype, initialise: bool = False) -> GPTModel:
-    """All of a model in this one CPU process, to convert or export. Its memory is untouched until filled."""
+    """All of a model in this one process, without values. It tells the names and shapes of its tensors."""
     if not torch.distributed.is_initialized():
         torch.distributed.init_process_group("gloo", store=open_store(), rank=0, world_size=1)
         parallel_state.initialize_model_parallel()
     assert arch.vocab_size
-    return build_gpt(rank_config(arch, dtype, Layout("cpu"), arch.vocab_size, initialise))
+    return build_gpt(rank_config(arch, dtype, Layout("cpu"), arch.vocab_size, initialise), on_meta=True)

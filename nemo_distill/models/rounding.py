@@ -1,6 +1,7 @@
 """ModelOpt's fake quantisers, with scales that are the same under any tensor parallelism."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import modelopt.torch.quantization as mtq
@@ -9,6 +10,7 @@ from modelopt.torch.quantization.config import QuantizerAttributeConfig
 from modelopt.torch.quantization.nn import TensorQuantizer
 from torch import Tensor
 
+from nemo_distill.hf.lazy import row_blocks
 from nemo_distill.specs.quantization import NVFP4_BLOCK, Quantization
 
 _CONFIGS = {
@@ -80,6 +82,16 @@ def weight_amax(weight: Tensor, quantization: Quantization, group: Any = None, s
     if group:
         torch.distributed.all_reduce(amax, torch.distributed.ReduceOp.MAX, group=group)
     return amax
+
+
+def rows_with_amax(
+    weight: Tensor, quantization: Quantization, whole: Tensor | None = None
+) -> Iterator[tuple[slice, Tensor]]:
+    """A few rows at a time, as rounding makes many copies. If the weight is a part, `whole` shares its one scale."""
+    by_row, whole = quantization.format in ("int8", "int4"), weight if whole is None else whole
+    shared = None if by_row else weight_amax(torch.stack(whole.aminmax()), quantization)
+    for rows in row_blocks(weight):
+        yield rows, weight_amax(weight[rows], quantization) if shared is None else shared
 
 
 def rounded_weight(weight: Tensor, amax: Tensor, quantization: Quantization) -> Tensor:

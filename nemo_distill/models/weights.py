@@ -1,4 +1,4 @@
-"""A model's tensors and Megatron's distributed checkpoints: loading with every tensor accounted for."""
+"""Loads a rank's part of a model from a Hugging Face folder or a NeMo checkpoint, with every tensor accounted for."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from megatron.core import dist_checkpointing, parallel_state
+from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.models.gpt import GPTModel
 
-from nemo_distill.errors import BadInput, listing
+from nemo_distill.errors import BadInput, Damaged, listing
+from nemo_distill.hf.folder import HfWeights
 from nemo_distill.manifest import Manifest
-from nemo_distill.models.checkpoint_files import METADATA, pieces_of
-from nemo_distill.portable.checked_reading import checked, damage_in
+from nemo_distill.models.checkpoint_files import METADATA, PREFIX, pieces_of
+from nemo_distill.models.checkpoint_reader import CheckpointReader, damage_in
+from nemo_distill.models.slices import FromCheckpoint, FromHf, read_once
 
-PREFIX = "module."
 Sharded = dict[str, Any]
 
 
@@ -29,12 +30,7 @@ def sharded_tensors(chunks: Iterable[GPTModel], metadata: dict[str, Any] | None 
     }
 
 
-def stored_tensors(checkpoint: Path) -> dict[str, Any]:
-    with damage_in(checkpoint / "weights"), checked():
-        return dict(dist_checkpointing.load_tensors_metadata(str(checkpoint / "weights")))
-
-
-def _content_metadata(checkpoint: Path) -> Any:
+def content_metadata(checkpoint: Path) -> Any:
     """Checks the small files of `weights/` first. An export's `context/` is the user's to edit. Collective.
 
     One rank checks, to spare the file system. The others wait for its finding, so that all name the same file.
@@ -48,7 +44,7 @@ def _content_metadata(checkpoint: Path) -> Any:
         return dist_checkpointing.load_content_metadata(str(checkpoint / "weights"))
 
 
-def _require_match(checkpoint: Path, sharded: Sharded, key: str, vocab_size: int) -> None:
+def require_match(checkpoint: Path, reader: CheckpointReader, sharded: Sharded, key: str, vocab_size: int) -> None:
     own = {}
     for entry in sharded.values():
         for tensor in pieces_of(entry):
@@ -56,8 +52,7 @@ def _require_match(checkpoint: Path, sharded: Sharded, key: str, vocab_size: int
     everyone: list[Any] = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(everyone, own)
     needed = {name: value for part in everyone for name, value in part.items()}
-    described = stored_tensors(checkpoint).items()
-    stored = {name: tuple(tensor.global_shape) for name, tensor in described if name.startswith(PREFIX)}
+    stored = {name: tuple(tensor.size) for name, tensor in reader.tensors.items() if name.startswith(PREFIX)}
 
     def fits(name: str) -> bool:
         shape, is_vocabulary = needed[name]
@@ -77,44 +72,30 @@ def _require_match(checkpoint: Path, sharded: Sharded, key: str, vocab_size: int
         raise BadInput(f"{key}: {checkpoint} {', and '.join(found)}; its architecture must be the model's")
 
 
-@torch.no_grad()
-def read_into(entries: Iterable[Any], checkpoint: Path) -> None:
-    """Copy a checkpoint's values into the tensors that the entries describe. Collective; each rank asks for any parts.
+def read_into(blocks: Iterable[ShardedTensor], checkpoint: Path) -> None:
+    """Copy a checkpoint's values into the blocks. Collective; each rank asks for any parts.
 
     Main memory holds one stored block at a time. Raises `Damaged` if what is read is not as it was written.
     """
-    # As pieces, since Megatron would join those of all gated MLPs into second copies on the device.
-    pieces = {str(number): piece for number, piece in enumerate(p for entry in entries for p in pieces_of(entry))}
-    targets = {name: piece.data for name, piece in pieces.items()}
-    _content_metadata(checkpoint)
-    with checked():
-        loaded = dist_checkpointing.load(pieces, str(checkpoint / "weights"), validate_access_integrity=False)
-    for name, target in targets.items():
-        target.copy_(loaded[name].view_as(target))
-
-
-def _read_once(entries: Iterable[Any], checkpoint: Path) -> None:
-    """Of the data-parallel ranks that hold the same tensor, one reads it and sends it to the others."""
-    dense = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    experts = parallel_state.get_expert_data_parallel_group()
-    sizes = {group: [0] * group.size() for group in (dense, experts)}
-    readers = []
-    for entry in entries:
-        group = dense if getattr(entry.data, "allreduce", True) else experts
-        reader = sizes[group].index(min(sizes[group]))
-        sizes[group][reader] += entry.data.numel()
-        readers.append((entry, entry.data.detach(), group, reader))
-    read_into([entry for entry, _, group, reader in readers if reader == group.rank()], checkpoint)
-    for _, tensor, group, reader in readers:
-        if group.size() > 1:
-            torch.distributed.broadcast(tensor, group=group, group_src=reader)
+    content_metadata(checkpoint)
+    reader = CheckpointReader(checkpoint)
+    for block in blocks:
+        reader.fill(block.data, block.key, block.global_offset)
+        if not block.allow_shape_mismatch and reader.tensors[block.key].size != block.global_shape:
+            raise Damaged.of(checkpoint / "weights" / ".metadata", f"{block.key} has another shape than the model's")
 
 
 def load_weights(
-    chunks: list[GPTModel], checkpoint: Path, key: str, vocab_size: int, is_new: Callable[[str], bool] = lambda _: False
+    chunks: list[GPTModel],
+    stored: Path | HfWeights,
+    key: str,
+    vocab_size: int,
+    is_new: Callable[[str], bool] = lambda _: False,
 ) -> None:
-    """Load a NeMo 2 checkpoint, which the recipe's `key` gave, but for projections and what `is_new`. Collective."""
-    sharded = sharded_tensors(chunks, _content_metadata(checkpoint))
+    """Load the weights that the recipe's `key` gave, but for projections and what `is_new`. Collective."""
+    sharded = sharded_tensors(chunks, content_metadata(stored) if isinstance(stored, Path) else None)
     sharded = {name: entry for name, entry in sharded.items() if not (is_new(entry.key) or ".projections." in name)}
-    _require_match(checkpoint, sharded, key, vocab_size)
-    _read_once(sharded.values(), checkpoint)
+    if isinstance(stored, HfWeights):
+        return read_once(sharded.values(), FromHf(stored))
+    require_match(stored, reader := CheckpointReader(stored), sharded, key, vocab_size)
+    return read_once(sharded.values(), FromCheckpoint(reader))

@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable, Iterator
 
 from nemo_distill.arithmetic import round_up
-from nemo_distill.errors import BadInput, listing
+from nemo_distill.errors import listing
 from nemo_distill.plan.specs import TeacherSpec
 from nemo_distill.recipe import Recipe
+from nemo_distill.recipe.schema import Parallel
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.specs.layout import Layout
 from nemo_distill.specs.quantization import layout_problem
@@ -75,35 +76,62 @@ class LayoutConstraints:
                     f"{train.micro_batch_size} × {layout.data} data-parallel ranks{interleaved}; use {near}"
                 )
 
-    def nearest(self, layout: Layout, resize: bool, accept: Callable[[Layout], bool] = lambda _: True) -> list[Layout]:
+    def nearest(self, layout: Layout, resize: bool) -> list[Layout]:
         """Layouts that work, the most like this one first. With `resize`, each has the least ranks that it needs."""
         sizes = [size for size in range(1, layout.ranks + 1) if layout.ranks % size == 0 or resize]
         found = set()
         tensors = [size for size in sizes if size <= max(layout.devices, layout.tensor)]
-        experts = [size for size in sizes if size <= layout.expert]
-        choices = itertools.product(tensors, sizes, {1, layout.context}, experts, {None, layout.virtual_pipeline})
-        for tensor, pipeline, context, expert, chunks in choices:
-            sequence = tensor > 1 and (layout.sequence or layout.tensor == 1)
+        archs = [*self.models.values(), *(teacher.arch for teacher in self._regrouped)]
+        experts = sizes if any(arch.num_moe_experts for arch in archs) else [1]
+        splitting = {True, self.recipe.parallel.sequence is not False}
+        choices = itertools.product(
+            tensors, sizes, {1, layout.context}, experts, {None, layout.virtual_pipeline}, splitting
+        )
+        for tensor, pipeline, context, expert, chunks, is_split in choices:
+            sequence = tensor > 1 and is_split
             near = Layout(
                 layout.accelerator, layout.nodes, layout.devices, tensor, pipeline, chunks, context, expert, sequence
             )
             near = self.with_least_devices(near) if resize else near
-            if not self.problem(near) and accept(near):
+            if not self.problem(near):
                 found.add(near)
 
         def distance(near: Layout) -> tuple[float, ...]:
             names = ("tensor", "pipeline", "virtual_pipeline", "context", "expert")
             steps = [abs(math.log((getattr(near, name) or 1) / (getattr(layout, name) or 1))) for name in names]
-            return sum(map(bool, steps)), sum(steps), near.pipeline, near.tensor
+            return (
+                sum(map(bool, steps)),
+                sum(steps),
+                near.pipeline,
+                near.tensor,
+                near.expert,
+                near.context,
+                near.sequence,
+            )
 
         return sorted(found, key=distance)
 
-    def require(self, layout: Layout, resize: bool) -> None:
-        if problem := self.problem(layout):
-            # Only `resize` changes the devices, and then the recipe leaves them unset.
-            near = [dataclasses.replace(item, devices=layout.devices) for item in self.nearest(layout, resize)]
-            choices = [text for item in near if (text := item.overrides_from(layout))][:3]
-            raise BadInput("\n  ".join([problem + (". The nearest layouts that work:" if choices else ""), *choices]))
+    def offers(self, layout: Layout, resize: bool, accept: Callable[[Layout], bool] = lambda _: True) -> str:
+        """The end of a message about a layout that cannot work. Empty if none near it does."""
+        near = filter(accept, self.nearest(layout, resize))
+        found = (" ".join(layout_overrides(one, self.recipe.parallel)) for one in near)
+        choices = list(itertools.islice(filter(None, found), 3))
+        return "\n  ".join([". The nearest layouts that work:", *choices]) if choices else ""
+
+
+def layout_overrides(layout: Layout, given: Parallel, with_size: bool = False) -> list[str]:
+    """Those that give a recipe this layout. Without its size, the ranks are left to the recipe."""
+    names = [
+        *(("nodes", "devices") if with_size else ()),
+        "tensor",
+        "pipeline",
+        "virtual_pipeline",
+        "context",
+        "expert",
+    ]
+    before = {name: getattr(given, name) or (0 if name == "devices" else 1) for name in names}
+    found = [f"parallel.{n}={getattr(layout, n) or 'null'}" for n in names if (getattr(layout, n) or 1) != before[n]]
+    return found + (["parallel.sequence=true"] if layout.sequence and given.sequence is False else [])
 
 
 def _divisors(number: int) -> str:

@@ -16,7 +16,7 @@ from nemo_distill.recipe import Recipe
 from nemo_distill.specs.architecture import Architecture
 
 
-def _with_weights(spec: TeacherSpec, recipe: Recipe, launcher: Launcher) -> TeacherSpec:
+def _with_weights(spec: TeacherSpec, recipe: Recipe, launcher: Launcher, may_lack: bool) -> TeacherSpec:
     section, key = spec.section, f"{spec.key}.weights"
     if not (location := section.weights):
         raise BadInput(f"{key} is required here; give it, or a {spec.key}.cache that `nemo-distill cache` has filled")
@@ -24,7 +24,7 @@ def _with_weights(spec: TeacherSpec, recipe: Recipe, launcher: Launcher) -> Teac
     model, reason = None, f"{key}: {location} is a PEFT adapter"
     if not (may_fall_back and is_adapter(local_folder(location, key))):
         try:
-            weights = find_weights(location, key, launcher)
+            weights = find_weights(location, key, launcher, may_lack)
             model = ModelSpec(architecture_with(weights, weights.arch, section, spec.key, launcher), weights)
         except NotMapped as error:
             if not may_fall_back:
@@ -38,16 +38,16 @@ def _with_weights(spec: TeacherSpec, recipe: Recipe, launcher: Launcher) -> Teac
         raise BadInput(
             f"{reason}. So transformers runs it, whole on each rank; remove {spec.key}.{section.megatron_key}"
         )
-    pretrained = find_pretrained(location, key, recipe.trust_remote_code, launcher)
+    pretrained = find_pretrained(location, key, recipe.trust_remote_code, launcher, may_lack)
     return dataclasses.replace(spec, kind="transformers", model=model, pretrained=pretrained)
 
 
-def _find(spec: TeacherSpec, recipe: Recipe, launcher: Launcher, needs_weights: bool) -> TeacherSpec:
+def _find(spec: TeacherSpec, recipe: Recipe, launcher: Launcher, needs_weights: bool, may_lack: bool) -> TeacherSpec:
     if (section := spec.section).url:
         return dataclasses.replace(spec, kind="served")
     recorded = section.cache and TeacherCache(Path(section.cache.path), {}).recorded()
     try:
-        return _with_weights(spec, recipe, launcher)
+        return _with_weights(spec, recipe, launcher, may_lack and (needs_weights or not recorded))
     except BadInput as error:
         # Weights that have gone since they filled the cache are not missed.
         if needs_weights or not recorded:
@@ -61,7 +61,7 @@ def _find(spec: TeacherSpec, recipe: Recipe, launcher: Launcher, needs_weights: 
         )
 
 
-def find_teachers(recipe: Recipe, launcher: Launcher, needs_weights: bool) -> list[TeacherSpec]:
+def find_teachers(recipe: Recipe, launcher: Launcher, needs_weights: bool, may_lack: bool = False) -> list[TeacherSpec]:
     """Each as it runs live. Without `needs_weights`, a filled cache stands in for one that cannot."""
     specs = (TeacherSpec(name=name, section=section) for name, section in recipe.named_teachers.items())
-    return [_find(spec, recipe, launcher, needs_weights) for spec in specs]
+    return [_find(spec, recipe, launcher, needs_weights, may_lack) for spec in specs]

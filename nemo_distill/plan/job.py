@@ -12,6 +12,7 @@ from nemo_distill.data.questions import Question
 from nemo_distill.data.sequences import Sequence
 from nemo_distill.data.tokenizer import load_pretrained
 from nemo_distill.errors import BadInput
+from nemo_distill.hf.folder import HfWeights
 from nemo_distill.plan.schedule import Valley
 from nemo_distill.plan.specs import ModelCheckpoint, TeacherSpec
 from nemo_distill.recipe import Recipe
@@ -34,8 +35,8 @@ class Export:
     quantization: Quantization | None = None
     cards: dict[str, str] = dataclasses.field(default_factory=dict)
     """The `README.md` of those that get one."""
-    frozen: Path | None = None
-    """For LoRA, as all that follows: the checkpoint of the weights that did not train."""
+    frozen: Path | HfWeights | None = None
+    """For LoRA, as all that follows: the weights that did not train."""
     base: str = ""
     revision: str | None = None
     """What the adapter names as its base model."""

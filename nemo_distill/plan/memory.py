@@ -9,12 +9,21 @@ from nemo_distill.head_sizes import CHUNK_BYTES, WORTH_COMPILING
 from nemo_distill.plan.freezing import frozen_parameters
 from nemo_distill.plan.specs import TeacherSpec
 from nemo_distill.recipe import Recipe
+from nemo_distill.recipe.models import Lora
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.specs.layout import Layout
 from nemo_distill.specs.pretrained import Description
 
+Parts = dict[str, int]
+"""Bytes, by what they are for."""
+FORWARD = "forward passes"
 _CPU_RUNTIME = 400 << 20  # measured: torch's compiler, and what the allocator keeps of freed tensors
 _DRAW_BYTES = 32  # for each logit while a token is drawn
+
+
+def weight_bytes(recipe: Recipe) -> int:
+    """Of a weight or an activation, once the precision is resolved."""
+    return 2 if recipe.train.precision == "bf16" else 4
 
 
 def adapter_parameters(arch: Architecture, rank: int) -> int:
@@ -43,7 +52,7 @@ def prefill_tokens(recipe: Recipe, layout: Layout) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Stage:
+class Stage:
     """One model on one pipeline rank."""
 
     arch: Architecture
@@ -64,8 +73,7 @@ class _Stage:
     def layer_parameters(self) -> float:
         """Of one layer, on all its tensor ranks."""
         arch = self.arch
-        expert = (2 + arch.gated_linear_unit) * (arch.expert_size or 0) * arch.hidden_size
-        experts = (arch.num_moe_experts or 0) * expert
+        experts = (arch.num_moe_experts or 0) * arch.expert_parameters
         return arch.layer_parameters - experts + experts / self.layout.expert
 
     @property
@@ -73,6 +81,9 @@ class _Stage:
         arch, layout, layer = self.arch, self.layout, self.layer_parameters
         has_head = self.is_last and not arch.num_labels and not (arch.tied and layout.pipeline == 1)
         return (self.layers * layer + ((self.number == 0) + has_head) * arch.embedding_parameters) / layout.tensor
+
+    def trained(self, lora: Lora | None) -> float:
+        return self.layers * adapter_parameters(self.arch, lora.rank) / self.layout.tensor if lora else self.parameters
 
     def while_decoding(self, recipe: Recipe, decoded: Decoded) -> dict[str, float]:
         arch, layout, slots = self.arch, self.layout, decoded.slots(recipe, self.layout)
@@ -97,18 +108,19 @@ class _Stage:
         return normed + (attention + (4 if arch.gated_linear_unit else 2) * inner) / layout.tensor
 
 
-def _on_stage(recipe: Recipe, student: _Stage, teacher: _Stage | None, trains: bool) -> dict[str, float]:
+def _on_stage(recipe: Recipe, stages: dict[str, Stage], trains: bool) -> dict[str, float]:
+    student, teacher, *_ = *stages.values(), None
+    assert student
     layout, arch, size, train = student.layout, student.arch, student.size, recipe.train
     tokens = train.micro_batch_size * recipe.data.seq_length / layout.context
-    parts = {"student" if trains else "teacher": student.parameters * size}
-    parts["teacher"] = teacher.parameters * size if teacher else parts.get("teacher", 0)
+    parts = {owner: stage.parameters * size for owner, stage in stages.items()}
     passing = tokens * size * max(model.layer_activations() for model in (student, teacher) if model)
     width = (arch.vocab_size or 0) / layout.tensor * (student.is_last and not arch.num_labels)
     head = min(tokens * width * size, CHUNK_BYTES[layout.accelerator]) * (1 + bool(teacher))
     if not trains:
         return parts | {"activations": passing, "head": 3 * head}
     lora = recipe.student.lora
-    trained = student.layers * adapter_parameters(arch, lora.rank) / layout.tensor if lora else student.parameters
+    trained = student.trained(lora)
     if recipe.student.freeze and not lora and layout.pipeline == layout.expert == 1:  # Else this is a bound.
         trained -= frozen_parameters(recipe.student.freeze, arch) / layout.tensor
     if recipe.student.quantize:  # They are rounded once a step.
@@ -130,7 +142,7 @@ def _on_stage(recipe: Recipe, student: _Stage, teacher: _Stage | None, trains: b
 
 def _regrouped(recipe: Recipe, layout: Layout, teacher: TeacherSpec, number: int, size: int) -> tuple[float, float]:
     """Bytes that stay, and bytes while it runs."""
-    stage = _Stage(arch := teacher.arch, own := teacher.layout_on(layout), number, size)
+    stage = Stage(arch := teacher.arch, own := teacher.layout_on(layout), number, size)
     pooled = recipe.train.micro_batch_size * recipe.data.seq_length * layout.data / own.data / own.context
     # Megatron keeps the buffer into which it gathers a layer's input. An output is as large until it is scattered.
     gathered = pooled * arch.hidden_size * own.sequence
@@ -173,7 +185,7 @@ def _decoding_apart(
     recipe: Recipe, layout: Layout, teacher: TeacherSpec, number: int, size: int, decoded: Decoded
 ) -> dict[str, float]:
     if teacher.runs_on_megatron:
-        return _Stage(teacher.arch, teacher.layout_on(layout), number, size).while_decoding(recipe, decoded)
+        return Stage(teacher.arch, teacher.layout_on(layout), number, size).while_decoding(recipe, decoded)
     if not (teacher.pretrained and number == layout.pipeline - 1):
         return {}
     # As if a quarter of its heads had keys of their own: a config does not say so in any one way.
@@ -181,40 +193,42 @@ def _decoding_apart(
     return {"KV cache": slots * decoded.tokens * model.num_layers * model.hidden_size * size / 2}
 
 
-def _stages(layout: Layout, precision: str, models: list[Architecture]) -> list[list[_Stage]]:
-    size = 2 if precision == "bf16" else 4
-    return [[_Stage(arch, layout, number, size) for arch in models] for number in range(layout.pipeline)]
+def _ends(layout: Layout) -> set[int]:
+    """The stages that may be the fullest: the first has the most layers and micro-batches, and the last the head."""
+    return {0, layout.pipeline - 1}
 
 
 def kv_cache_size(recipe: Recipe, layout: Layout, arch: Architecture, decoded: Decoded) -> int:
     """The largest that any rank holds."""
-    stages = _stages(layout, recipe.train.precision, [arch])
-    return round(max(stage.while_decoding(recipe, decoded)["KV cache"] for (stage,) in stages))
+    return round(Stage(arch, layout, 0, weight_bytes(recipe)).while_decoding(recipe, decoded)["KV cache"])
 
 
-def memory_by_part(
+def memory_by_phase(
     recipe: Recipe,
     layout: Layout,
-    precision: str,
-    models: list[Architecture],
+    models: dict[str, Architecture],
     trains: bool,
-    decoded: Sequence[Decoded] = (),
+    decoded: dict[str, Decoded],
     apart: Sequence[TeacherSpec] = (),
-) -> dict[str, int]:
-    """Bytes, for the student and perhaps a live teacher; or, if it does not train, for one model that only runs.
+) -> dict[str, Parts]:
+    """Of the fullest rank in each. `models` share the schedule, and the first may train; other teachers run `apart`.
 
-    `decoded` has an item for each of the `models`, and then one for the teachers that run `apart`.
-    A KV cache is freed before the next step begins. So the parts are those of a step or of decoding, whichever is more.
+    A KV cache is freed before the next step begins, so decoding is a phase of its own.
     """
-    by_stage, size = [], 2 if precision == "bf16" else 4
-    for number, stages in enumerate(_stages(layout, precision, models)):
-        in_step = _on_stage(recipe, stages[0], stages[1] if len(stages) > 1 else None, trains) if stages else {}
-        in_step = _with_teachers_apart(in_step, recipe, layout, apart, number, size)
-        for one in decoded[len(models) :]:
-            by_stage += [in_step | _decoding_apart(recipe, layout, teacher, number, size, one) for teacher in apart]
-        by_stage += [in_step] if trains or not decoded else []
-        by_stage += [in_step | stage.while_decoding(recipe, one) for stage, one in zip(stages, decoded, strict=False)]
-    fullest = max(by_stage, key=lambda parts: sum(parts.values()))
-    if layout.accelerator == "cpu" and models and models[0].embedding_parameters >= WORTH_COMPILING:
-        fullest["compiler, slack"] = _CPU_RUNTIME
-    return {name: round(size) for name, size in fullest.items() if size}
+    size, phases = weight_bytes(recipe), collections.defaultdict(list)
+    for number in _ends(layout):
+        stages = {owner: Stage(arch, layout, number, size) for owner, arch in models.items()}
+        in_step = _on_stage(recipe, stages, trains) if stages else {}
+        in_step = _with_teachers_apart(in_step, recipe, layout, apart, number, size) if apart or not stages else in_step
+        phases["training" if trains else FORWARD].append(in_step)
+        for owner, asked in decoded.items():
+            others = [_decoding_apart(recipe, layout, one, number, size, asked) for one in apart if owner == "teacher"]
+            own = [stages[owner].while_decoding(recipe, asked)] if owner in stages else []
+            for parts in own + others:
+                phases["decoding"].append(in_step | parts)
+    compiles = layout.accelerator == "cpu" and any(
+        one.embedding_parameters >= WORTH_COMPILING for one in models.values()
+    )
+    fullest = {name: max(found, key=lambda parts: sum(parts.values())) for name, found in phases.items()}
+    runtime = {"compiler, slack": _CPU_RUNTIME} if compiles else {}
+    return {phase: {n: round(s) for n, s in parts.items() if s} | runtime for phase, parts in fullest.items()}

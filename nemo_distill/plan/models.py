@@ -52,6 +52,12 @@ class ResolvedModels:
             )
         )
 
+    @property
+    def lacks(self) -> list[str]:
+        """A message for each model that is known by its config alone."""
+        stored = (*(one.stored for one in self.teachers), self.student.weights)
+        return list(dict.fromkeys(one.lack for one in stored if one and one.lack))
+
     def with_student(self, arch: Architecture) -> "ResolvedModels":
         return dataclasses.replace(self, student=dataclasses.replace(self.student, arch=arch))
 
@@ -210,14 +216,16 @@ def _student(source: Architecture, weights: Weights | None, recipe: Recipe, teac
     return ModelSpec(arch, weights, source)
 
 
-def resolve_models(recipe: Recipe, launcher: Launcher, needs_teacher: bool = False) -> ResolvedModels:
-    """With `needs_teacher`, a cache does not stand in for the teacher's weights."""
+def resolve_models(
+    recipe: Recipe, launcher: Launcher, needs_teacher: bool = False, may_lack: bool = False
+) -> ResolvedModels:
+    """With `needs_teacher`, a cache does not stand in for the teacher's weights. With `may_lack`, configs suffice."""
     section = recipe.student
-    teacher = _sole(teachers := find_teachers(recipe, launcher, needs_teacher or section.is_from_teacher))
+    teacher = _sole(teachers := find_teachers(recipe, launcher, needs_teacher or section.is_from_teacher, may_lack))
     if section.is_from_teacher and not teacher:
         lack = "prune cannot cut from" if section.prune else "quantize cannot copy"
         raise BadInput(f"student.{lack} a teacher that transformers alone can run; give student.weights")
-    weights = find_weights(section.weights, "student.weights", launcher) if section.weights else None
+    weights = find_weights(section.weights, "student.weights", launcher, may_lack) if section.weights else None
     tokenizer, location = _tokenizer(recipe, teachers, weights)
     if weights:
         source_arch = architecture_with(weights, weights.arch, section, "student", launcher)

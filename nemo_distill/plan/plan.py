@@ -15,26 +15,31 @@ from nemo_distill.errors import BadInput
 from nemo_distill.families import nemo_warnings
 from nemo_distill.hf.config import export_warnings, hf_config
 from nemo_distill.launch.launcher import Launcher
+from nemo_distill.launch.tasks import Task
 from nemo_distill.plan.constraints import LayoutConstraints
+from nemo_distill.plan.fitting import Fitting
 from nemo_distill.plan.generation import for_generate, require_prompts
 from nemo_distill.plan.job import Job
-from nemo_distill.plan.memory import Decoded, memory_by_part
+from nemo_distill.plan.machine import Machine
+from nemo_distill.plan.memory import Decoded
 from nemo_distill.plan.models import ResolvedModels, resolve_models
-from nemo_distill.plan.placement import place, precision_for
+from nemo_distill.plan.placement import accelerator_for, wanted_layout, with_precision
+from nemo_distill.plan.preparation import Preparation
 from nemo_distill.plan.questions import choose_questions
 from nemo_distill.plan.schedule import learning_rate
 from nemo_distill.plan.servers import ServerUse
 from nemo_distill.plan.specs import ModelCheckpoint, TeacherSpec, as_one
-from nemo_distill.plan.teacher import choose_teacher, for_teacher_alone, live_teachers, teacher_cache
+from nemo_distill.plan.teacher import choose_teacher, for_teacher_alone, is_yet_to_cache, live_teachers, teacher_cache
 from nemo_distill.plan.template_date import with_template_date
+from nemo_distill.plan.workload import Amount, Workload
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.data import Data
 from nemo_distill.runs.continuation import has_progress
 from nemo_distill.runs.folder import RunFolder
-from nemo_distill.specs.architecture import Architecture
 from nemo_distill.specs.layout import Layout
 
 _NEED_A_TEACHER = ("kl", "top1_agreement", "mse_to_teacher")
+_MANY_PASSES = 20
 Surveyor = Callable[[Data, RowMaker], Survey]
 
 
@@ -43,17 +48,46 @@ class Plan:
     recipe: Recipe
     """Resolved."""
     models: ResolvedModels
-    constraints: LayoutConstraints
-    layout: Layout
+    workload: Workload
+    preparation: Preparation
     survey: Survey
     teacher: TeacherSpec
     steps: int | None
     """Unknown for `train.epochs` over a source whose size is unknown."""
     short_steps: list[tuple[int, int]]
     """As in the run's record."""
-    command: str = "run"
     questions: list[Question] = dataclasses.field(default_factory=list)
     """Those of validation. Empty while the data is not prepared."""
+
+    @property
+    def constraints(self) -> LayoutConstraints:
+        return self.workload.constraints
+
+    @property
+    def layout(self) -> Layout:
+        return self.workload.layout
+
+    @property
+    def command(self) -> str:
+        return self.workload.command
+
+    @property
+    def fitting(self) -> Fitting:
+        return Fitting(self.workload, _teachers_of(self.models, self.constraints))
+
+    @property
+    def passes(self) -> list[float | None]:
+        """How often the command reads each of the survey's sources."""
+        recipe, sequences = self.recipe, self.survey.sequences
+        seen = self.steps and self.steps * recipe.train.global_batch_size // recipe.copies
+        if recipe.train.epochs and sequences:
+            seen = round(recipe.train.epochs * sequences)
+        if not self.constraints.trains:
+            return [1.0 if source.sequences else None for source in self.survey.sources]
+        return [
+            (seen and one.share and one.sequences and seen * one.share / one.sequences) or None
+            for one in self.survey.sources
+        ]
 
     @property
     def warnings(self) -> list[str]:
@@ -64,6 +98,13 @@ class Plan:
             *(export_warnings(self.models.student.arch, self.recipe.task) if exports else ()),
             *(nemo_warnings(self.models.student.arch) if self.constraints.trains else ()),
             *self._stretched_schedule(),
+            *self.fitting.warnings(),
+            *(
+                f"The run passes over {source.name} {passes:,.0f} times, so the student may learn it by heart. Check "
+                "train.steps and the sources' weights, or give more data."
+                for source, passes in zip(self.survey.sources, self.passes, strict=True)
+                if passes and passes > _MANY_PASSES
+            ),
         ]
 
     def _stretched_schedule(self) -> Iterator[str]:
@@ -85,39 +126,6 @@ class Plan:
         return self.survey.corpus
 
     @property
-    def resident(self) -> list[Architecture]:
-        """The models that are in memory together."""
-        return [arch for owner, arch in self.constraints.models.items() if owner in ("student", "teacher")]
-
-    @property
-    def decoded(self) -> list[Decoded]:
-        """What each of the `resident` models decodes, in the place of which memory must suffice."""
-        recipe, corpus = self.recipe, self.survey.corpus
-        judged = recipe.eval.rows if recipe.eval.score else recipe.shown_samples
-        if self.command == "generate":
-            counts = [(self.survey.sequences or 2**31) * recipe.sampling.samples]
-        elif self.command == "run":
-            own = max(recipe.train.global_batch_size, recipe.eval.rows) if recipe.train.on_policy else 0
-            counts = [max(own, judged), judged]
-        else:
-            return []
-        longest = (corpus and corpus.longest_prompt) or recipe.data.seq_length
-        longest = longest if self.survey.columns["teacher_prompt"] else min(longest, recipe.data.seq_length)
-        return [
-            Decoded(count, longest + recipe.sampling.max_new_tokens)
-            for count in counts[: len(self.resident) + bool(self.constraints.apart)]
-        ]
-
-    def memory(self, layout: Layout | None = None) -> dict[str, int]:
-        precision, trains = self.recipe.train.precision, self.constraints.trains
-        apart, sizes = self.constraints.apart, (self.recipe, layout or self.layout, precision, self.resident, trains)
-        together = [(one,) for one in apart] if apart and self.command == "cache" else [apart]  # Caches fill in turn.
-        each = (memory_by_part(*sizes, self.decoded, teachers) for teachers in together)
-        parts = max(each, key=lambda parts: sum(parts.values()))
-        owner = "teacher" if trains else next(iter(self.constraints.models), "teacher")
-        return {owner if name == "teacher" else name: size for name, size in parts.items()}
-
-    @property
     def server_use(self) -> ServerUse:
         return ServerUse(self.recipe, self.models, self.survey.corpus, self.command)
 
@@ -133,9 +141,9 @@ class Plan:
         )
         return dataclasses.replace(job, teacher=as_one(apart) if routed else apart[0], with_student=False)
 
-    def job_for(self, model: ModelCheckpoint) -> Job:
-        """A job that runs one model forward."""
-        return Job(self.recipe, self.layout, self.corpus, self.models.vocab_size, model).without_learning()
+    def job_for(self, model: ModelCheckpoint, layout: Layout | None = None) -> Job:
+        """A job that runs one model forward, by default in the plan's layout."""
+        return Job(self.recipe, layout or self.layout, self.corpus, self.models.vocab_size, model).without_learning()
 
 
 def _constraints(recipe: Recipe, models: ResolvedModels, command: str, by: str) -> LayoutConstraints:
@@ -150,10 +158,54 @@ def _constraints(recipe: Recipe, models: ResolvedModels, command: str, by: str) 
         return LayoutConstraints.of({}, cached, recipe, trains=False)
     if recipe.export.hf:
         hf_config(models.student.arch, recipe.task)
-    constraints = LayoutConstraints.of({"student": models.student.arch}, live_teachers(models), recipe)
-    if recipe.student.prune and recipe.student.prune.measures and models.student.source_arch:
-        constraints.models["uncut student"] = models.student.source_arch
-    return constraints
+    return LayoutConstraints.of({"student": models.student.arch}, live_teachers(models), recipe)
+
+
+def _teachers_of(models: ResolvedModels, constraints: LayoutConstraints) -> list[TeacherSpec]:
+    """Those that the command runs, or reads the caches of."""
+    names = {teacher.name for teacher in constraints.apart} | ({""} if "teacher" in constraints.models else set())
+    return [teacher for teacher in models.teachers if constraints.trains or teacher.name in names]
+
+
+def _decoded(recipe: Recipe, survey: Survey, command: str, by: str) -> dict[str, Decoded]:
+    judged = recipe.eval.rows if recipe.eval.score else recipe.shown_samples
+    own = max(recipe.train.global_batch_size, recipe.eval.rows) if recipe.train.on_policy else 0
+    counts = {"student": max(own, judged), "teacher": judged} if command == "run" else {}
+    counts |= {by: (survey.sequences or 2**31) * recipe.sampling.samples} if command == "generate" else {}
+    longest = (survey.corpus and survey.corpus.longest_prompt) or recipe.data.seq_length
+    longest = longest if survey.columns["teacher_prompt"] else min(longest, recipe.data.seq_length)
+    return {owner: Decoded(count, longest + recipe.sampling.max_new_tokens) for owner, count in counts.items() if count}
+
+
+def _bare_workload(
+    recipe: Recipe, models: ResolvedModels, command: str, by: str, task: Task | None, elsewhere: bool
+) -> tuple[Workload, bool]:
+    """As far as it is known before the data is looked at, and whether its devices are just the least that it needs."""
+    constraints = _constraints(recipe, models, command, by)
+    layout, resize = wanted_layout(constraints, task, elsewhere)
+    prune, trains = recipe.student.prune, constraints.trains
+    measures = trains and prune and prune.measures and not has_progress(RunFolder.of(recipe))
+    return Workload(
+        *(constraints, layout, Machine.of(recipe, layout.accelerator, elsewhere), command),
+        decoded=_decoded(recipe, Survey.unknown(), command, by),
+        uncut=models.student.source_arch if measures else None,
+        amount=Amount(recipe.train.steps),
+        to_cache=tuple(one for one in models.teachers if trains and one.is_live and is_yet_to_cache(one)),
+    ), resize
+
+
+def _preparation(recipe: Recipe, models: ResolvedModels, work: Workload, survey: Survey) -> Preparation:
+    """Once there is a checkpoint, only LoRA loads the student's weights again."""
+    trains, teachers = work.constraints.trains, _teachers_of(models, work.constraints)
+    loaded = [one for one in teachers if not (trains and one.section.cache) or is_yet_to_cache(one)]
+    starts = "student" in work.constraints.models and (recipe.student.lora or not has_progress(RunFolder.of(recipe)))
+    return Preparation.of(recipe, loaded, models.student if starts else None, survey)
+
+
+def _amount(recipe: Recipe, survey: Survey, steps: int | None) -> Amount:
+    tokens = survey.sequence_tokens
+    tokens = tokens and min(tokens + recipe.train.on_policy * recipe.sampling.max_new_tokens, recipe.data.seq_length)
+    return Amount(steps, survey.sequences, tokens, survey.validation_sequences)
 
 
 def _resolved(given: Recipe, models: ResolvedModels, layout: Layout, teacher: TeacherSpec, steps: int | None) -> Recipe:
@@ -162,10 +214,8 @@ def _resolved(given: Recipe, models: ResolvedModels, layout: Layout, teacher: Te
     # A run keeps the defaults that it started with, on another machine and when it is made longer.
     if has_progress(folder):
         earlier = folder.last_recipe()
-        train.precision = earlier.train.precision if train.precision == "auto" else train.precision
         optim.warmup_steps = earlier.optim.warmup_steps if optim.warmup_steps is None else optim.warmup_steps
         optim.decay_steps = optim.decay_steps or (earlier.optim.decay_steps if optim.schedule == "wsd" else None)
-    train.precision = precision_for(recipe, layout.accelerator)  # type: ignore[assignment]
     optim.min_lr = optim.lr / 10 if optim.min_lr is None else optim.min_lr
     if steps:
         optim.warmup_steps = steps // 20 if optim.warmup_steps is None else optim.warmup_steps
@@ -205,19 +255,24 @@ def make_plan(
     command: str = "run",
     elsewhere: bool = False,
     by: str = "teacher",
+    may_lack: bool = False,
+    any_layout: bool = False,
 ) -> Plan:
     """What is quick to check comes first. `elsewhere`: the work will be done on another machine.
 
-    `by` is the model that answers in `generate`.
+    `by` is the model that answers in `generate`. With `may_lack`, a model's config stands in for its weights.
+    With `any_layout`, the recipe's may be one that cannot work.
     """
     generates = command == "generate"
     recipe = for_teacher_alone(for_generate(recipe, by) if generates else recipe, command, by)
     if recipe.eval.score and command != "cache":
         Scorer(recipe.eval.score)
-    models = resolve_models(recipe, launcher, needs_teacher=command == "cache" or (generates and by == "teacher"))
-    recipe = with_template_date(recipe, row_maker(recipe, models))
-    constraints = _constraints(recipe, models, command, by)
-    layout = place(constraints, launcher.task, elsewhere)
+    models = resolve_models(recipe, launcher, command == "cache" or (generates and by == "teacher"), may_lack)
+    recipe = with_precision(with_template_date(recipe, row_maker(recipe, models)), accelerator_for(recipe, elsewhere))
+    work, resize = _bare_workload(recipe, models, command, by, launcher.task, elsewhere)
+    constraints, layout = work.constraints, work.layout
+    if not any_layout:
+        Fitting(work, _teachers_of(models, constraints)).require_layout(resize)
     survey = look_at_data(recipe.data, maker := row_maker(recipe, models, command))
     if maker.keeps_prompts:
         require_prompts(survey, command)
@@ -230,5 +285,8 @@ def make_plan(
         sequences = corpus.sequences_in(train.epochs) if corpus else round(train.epochs * survey.sequences)
         steps = ceil_div(sequences * recipe.copies + sum(count for _, count in short), train.global_batch_size)
     questions = choose_questions(recipe, corpus, maker, recipe.shown_samples) if corpus and constraints.trains else []
+    preparation = _preparation(recipe, models, work, survey)
+    known = {"decoded": _decoded(recipe, survey, command, by), "amount": _amount(recipe, survey, steps)}
+    work = dataclasses.replace(work, uncut=work.uncut if preparation.start_needs_ranks else None, **known)  # type: ignore[arg-type]
     resolved = _resolved(recipe, models, layout, teacher, steps)
-    return Plan(resolved, models, constraints, layout, survey, teacher, steps, short, command, questions)
+    return Plan(resolved, models, work, preparation, survey, teacher, steps, short, questions)

@@ -6,6 +6,7 @@ from pathlib import Path
 from nemo_distill.data.tokenizer import has_tokenizer
 from nemo_distill.errors import BadInput, listing
 from nemo_distill.hf.folder import read_object, refuse_adapter, weight_files
+from nemo_distill.hf.tensors import missing_weights
 from nemo_distill.hub import HUB, local_folder
 from nemo_distill.launch.entrypoints import Entrypoint
 from nemo_distill.launch.launcher import Launcher
@@ -27,6 +28,8 @@ class Pretrained:
     tokenizer: str | None
     end_tokens: list[int]
     """Those at which `transformers` would end its answers."""
+    lack: str | None = None
+    """As that of `Weights`."""
 
     @property
     def location(self) -> str:
@@ -83,7 +86,9 @@ def _base_of(folder: Path, key: str) -> str:
     return f"{HUB}{base}" + (f"@{revision}" if revision else "")
 
 
-def find_pretrained(location: str, key: str, trust_remote_code: bool, launcher: Launcher) -> Pretrained:
+def find_pretrained(
+    location: str, key: str, trust_remote_code: bool, launcher: Launcher, may_lack: bool = False
+) -> Pretrained:
     given = local_folder(location, key)
     model, adapter = (_base_of(given, key), location) if is_adapter(given) else (location, None)
     folder = local_folder(model, key)
@@ -91,7 +96,8 @@ def find_pretrained(location: str, key: str, trust_remote_code: bool, launcher: 
     if not (folder / "config.json").exists():
         raise BadInput(f"{key}: {model} has no config.json, so transformers cannot load it; give a Hugging Face model")
     read_object(folder / "config.json", key)
-    for place, name in ((model, "config.json"), (adapter, _ADAPTER)):
+    lack = missing_weights(folder, key) if may_lack and not model.startswith(HUB) else None
+    for place, name in ((None if lack else model, "config.json"), (adapter, _ADAPTER)):
         if place and not place.startswith(HUB):
             _stored(Path(place), name, key)
     files = [folder / "config.json", *sorted(folder.glob("*.py"))]
@@ -101,4 +107,4 @@ def find_pretrained(location: str, key: str, trust_remote_code: bool, launcher: 
     settings = next(file for name in ("generation_config.json", "config.json") if (file := folder / name).exists())
     ends = read_object(settings, key).get("eos_token_id")
     ends = [end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int)]
-    return Pretrained(key, model, adapter, Description(**found), tokenizer, ends)
+    return Pretrained(key, model, adapter, Description(**found), tokenizer, ends, lack)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_distill.cache.folder import TeacherCache
+from nemo_distill.hf.folder import HfWeights
 from nemo_distill.plan.pretrained import Pretrained
 from nemo_distill.plan.weights import Weights
 from nemo_distill.recipe.teacher import Teacher, TeacherParallel, teacher_key
@@ -29,10 +30,10 @@ class ModelSpec:
 
 @dataclasses.dataclass(frozen=True)
 class ModelCheckpoint:
-    """A model for ranks to build, and the NeMo checkpoint to fill it from."""
+    """A model for ranks to build, and the NeMo checkpoint or Hugging Face folder to fill it from."""
 
     arch: Architecture
-    checkpoint: Path | None
+    checkpoint: Path | HfWeights | None
     key: str
     """The recipe key that messages about the checkpoint name."""
     quantization: Quantization | None = None
@@ -58,7 +59,7 @@ class TeacherSpec:
     checkpoint: ModelCheckpoint | None = None
     folders: tuple[Path, Path | None] | None = None
     server_length: int | None = None
-    """These three are there once the weights are converted or fetched, or the server was asked."""
+    """These three are there once the weights are fetched, or the server was asked."""
 
     @property
     def key(self) -> str:

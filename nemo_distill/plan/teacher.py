@@ -24,6 +24,11 @@ def live_teachers(models: ResolvedModels) -> list[TeacherSpec]:
     return [teacher for teacher in models.teachers if not teacher.section.cache]
 
 
+def is_yet_to_cache(teacher: TeacherSpec) -> bool:
+    """Whether it has a cache that `cache` has not begun."""
+    return bool(teacher.section.cache and not TeacherCache(Path(teacher.section.cache.path), {}).recorded())
+
+
 def for_teacher_alone(recipe: Recipe, command: str, by: str = "teacher") -> Recipe:
     """The recipe on one CPU rank, if the command's only work is to ask servers."""
     asked = [one for one in recipe.named_teachers.values() if one.cache or command == "generate"]
@@ -36,7 +41,7 @@ def for_teacher_alone(recipe: Recipe, command: str, by: str = "teacher") -> Reci
 def _without_model(recipe: Recipe, columns: collections.Counter[str]) -> TeacherSpec:
     logits, given = recipe.loss.logits, columns["logprobs_indices"]
     is_sft = recipe.loss.lm.weight and logits == Logits() and recipe.loss.balance == "fixed"
-    if not logits.weight or (is_sft and not given):
+    if not logits.weight or (is_sft and not given) or not columns:  # `plan` may have read no row.
         return TeacherSpec()
     if not given:
         raise BadInput(

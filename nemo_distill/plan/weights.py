@@ -11,9 +11,9 @@ from pydantic import ValidationError
 
 from nemo_distill.data.tokenizer import has_tokenizer
 from nemo_distill.errors import BadInput, Damaged
-from nemo_distill.hf.folder import refuse_adapter, weight_files
+from nemo_distill.hf.folder import bytes_a_weight, read_object, refuse_adapter, weight_files
 from nemo_distill.hf.reading import read_architecture
-from nemo_distill.hf.tensors import require_whole
+from nemo_distill.hf.tensors import missing_weights, require_whole
 from nemo_distill.hub import HUB, local_folder
 from nemo_distill.launch.entrypoints import Entrypoint
 from nemo_distill.launch.launcher import Launcher
@@ -32,19 +32,30 @@ class Weights:
     arch: Architecture
     """As stored."""
     tokenizer: str | None
+    lack: str | None = None
+    """The message for a folder that has its config, but not its weights. Such a one can only be planned with."""
 
     @property
     def is_on_hub(self) -> bool:
         return self.location.startswith(HUB)
 
+    @property
+    def bytes_a_weight(self) -> int:
+        if not self.is_nemo:
+            return bytes_a_weight(self.folder, self.key)
+        return 2 if sum(file.stat().st_size for file in self.files) < 3 * self.arch.parameters else 4
+
+    @property
+    def files(self) -> list[Path]:
+        return (
+            sorted((self.folder / "weights").glob("*.distcp")) if self.is_nemo else weight_files(self.folder, self.key)
+        )
+
     def fingerprint(self) -> str:
         """Equal for the same weights wherever they lie. Local files are read once for it."""
-        if self.is_on_hub:
-            return digest(self.folder.name)  # the commit
-        if not self.is_nemo:
-            return digest_files(weight_files(self.folder, self.key))
-        files = sorted((self.folder / "weights").glob("*.distcp"))
-        return digest_files(files or sorted(path for path in (self.folder / "weights").rglob("*") if path.is_file()))
+        if self.lack:
+            raise BadInput(self.lack)
+        return digest(self.folder.name) if self.is_on_hub else digest_files(self.files)  # on the hub, the commit
 
 
 def ask_nemo(launcher: Launcher, question: Entrypoint, *arguments: object, about: object = None) -> Any:
@@ -76,6 +87,8 @@ def _of_export(file: Path, location: str, key: str) -> Weights:
 def _of_checkpoint(folder: Path, location: str, key: str, launcher: Launcher) -> Weights:
     if not (folder / "weights" / "metadata.json").exists():
         raise BadInput(f"{key}: {folder} has no weights/metadata.json; copy the whole checkpoint")
+    if read_object(folder / "weights" / "metadata.json", key).get("sharded_backend") == "zarr":
+        raise BadInput(f"{key}: {folder} is stored with zarr; have NeMo save it in its default format, torch_dist")
     files = [path for path in (folder / "context" / "io.json", folder / "weights" / ".metadata") if path.exists()]
     found = ask_nemo(launcher, Entrypoint.DESCRIBE_CHECKPOINT, folder, key, about=digest_files(files))
     tokenizer = found["tokenizer"]
@@ -83,8 +96,8 @@ def _of_checkpoint(folder: Path, location: str, key: str, launcher: Launcher) ->
     return Weights(location, key, folder, True, Architecture(**found["architecture"]), tokenizer)
 
 
-def find_weights(location: str, key: str, launcher: Launcher) -> Weights:
-    """From configs and headers alone. `key` is the recipe key that gave `location`."""
+def find_weights(location: str, key: str, launcher: Launcher, may_lack: bool = False) -> Weights:
+    """From configs and headers alone. `key` is the recipe key that gave `location`. It `may_lack` the weights."""
     folder = local_folder(location, key)
     if (run := RunFolder(folder)).is_started:
         return _of_run(run, location, key)
@@ -99,6 +112,7 @@ def find_weights(location: str, key: str, launcher: Launcher) -> Weights:
             "or a run folder; give one of those"
         )
     arch = read_architecture(folder, key)
-    if not location.startswith(HUB):
+    lack = missing_weights(folder, key) if may_lack and not location.startswith(HUB) else None
+    if not (lack or location.startswith(HUB)):
         require_whole(folder, arch, key)
-    return Weights(location, key, folder, False, arch, location if has_tokenizer(folder) else None)
+    return Weights(location, key, folder, False, arch, location if has_tokenizer(folder) else None, lack)

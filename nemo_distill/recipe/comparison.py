@@ -11,7 +11,7 @@ from nemo_distill.recipe.schema import Recipe
 
 # What a run may change between one start and the next. Its length may grow, which is checked apart.
 FREE = (
-    *("name", "output_dir", "parallel", "logging", "slurm", "export"),
+    *("name", "output_dir", "parallel", "hardware", "logging", "slurm", "export"),
     *("train.micro_batch_size", "train.accelerator", "train.recompute", "train.layers", "train.time_limit"),
     *("train.eval_every", "train.save_every", "train.keep_checkpoints", "train.patience"),
     *("eval", "sampling.batch_size"),

@@ -9,6 +9,7 @@ from pydantic import Field, StrictBool, field_validator, model_validator
 from nemo_distill.recipe.contradictions import contradictions
 from nemo_distill.recipe.data import Data
 from nemo_distill.recipe.generation import Eval, Sampling
+from nemo_distill.recipe.hardware import Hardware
 from nemo_distill.recipe.loss import Loss
 from nemo_distill.recipe.models import Student
 from nemo_distill.recipe.nemo_run import make_serialisable
@@ -175,12 +176,17 @@ class Slurm(Section):
     """Shell lines that run before `srun`, such as `module load cuda`."""
     options: dict[str, StrictBool | str | None] = {}
     """Further `sbatch` options by long name, such as `{qos: high, exclusive: true}`; `false` removes one of ours."""
+    prepare_options: dict[str, StrictBool | str | None] = {}
+    """As `options`, for the job without GPUs that downloads and tokenises first, such as `{partition: cpu}`."""
+    retries: int = Field(default=3, ge=0)
+    """How often the job starts again after losing a node or a rank, counted anew at each checkpoint."""
 
     @model_validator(mode="after")
     def _usable(self) -> "Slurm":
-        for name in self.options:
-            if not re.fullmatch(r"(--)?[a-z][a-z0-9_-]*", name):
-                raise about_key("options", f"{name!r} is not the long name of an sbatch option")
+        for key in ("options", "prepare_options"):
+            for name in getattr(self, key):
+                if not re.fullmatch(r"(--)?[a-z][a-z0-9_-]*", name):
+                    raise about_key(key, f"{name!r} is not the long name of an sbatch option")
         if self.mounts and not self.container:
             raise about_key("mounts", "needs slurm.container")
         return self
@@ -223,6 +229,7 @@ class Recipe(Section):
     sampling: Sampling = Field(default_factory=Sampling)
     eval: Eval = Field(default_factory=Eval)
     parallel: Parallel = Field(default_factory=Parallel)
+    hardware: Hardware = Field(default_factory=Hardware)
     logging: Logging = Field(default_factory=Logging)
     slurm: Slurm = Field(default_factory=Slurm)
     export: Export = Field(default_factory=Export)

@@ -17,10 +17,14 @@ _RESULTS = {"student": "NeMo student", "hf": "Hugging Face model", "adapter": "P
 _RESULTS |= {"quantized": "Quantised model", "quantized-vllm": "The same, for vLLM", "report.html": "Report"}
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: bool = True) -> None:
+def print_table(
+    headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: bool = True, text_columns: int = 1
+) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_header=any(headings), pad_edge=False, show_lines=not numbers)
     for number, heading in enumerate(headings):
-        table.add_column(Text(printable(heading)), justify="right" if number and numbers else "left", overflow="fold")
+        table.add_column(
+            Text(printable(heading)), justify="right" if number >= text_columns and numbers else "left", overflow="fold"
+        )
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     console().print(table, soft_wrap=False)

@@ -197,6 +197,16 @@ class Architecture(BaseModel):
         return attention + norms + (self.num_moe_experts * (mlp + hidden) if self.num_moe_experts else mlp)
 
     @property
+    def expert_parameters(self) -> int:
+        """Of one expert."""
+        return (2 + self.gated_linear_unit) * (self.expert_size or 0) * self.hidden_size
+
+    @property
+    def active_layer_parameters(self) -> int:
+        """Those that one token meets."""
+        return self.layer_parameters - ((self.num_moe_experts or 0) - self.moe_router_topk) * self.expert_parameters
+
+    @property
     def parameters(self) -> int:
         head = self.num_labels * self.hidden_size if self.num_labels else self.embedding_parameters * (not self.tied)
         ends = (self.learned_positions + 1 + (self.normalization == "LayerNorm")) * self.hidden_size

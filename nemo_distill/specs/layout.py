@@ -62,11 +62,16 @@ class Layout:
         names = ("data", "tensor", "pipeline", "virtual_pipeline", "context", "expert")
         return ", ".join(f"{name} {size}" for name in names if (size := getattr(self, name) or 1) > 1)
 
-    def __str__(self) -> str:
-        where = f"{self.ranks} {self.accelerator.upper()} {'ranks' if self.ranks > 1 else 'rank'}"
-        where += f" on {self.nodes} nodes" if self.nodes > 1 else ""
-        return where + (f" ({self.splits})" if self.splits else "")
+    @property
+    def short(self) -> str:
+        sizes = self.data, self.tensor, self.pipeline, self.virtual_pipeline or 1, self.context, self.expert
+        named = zip(("DP", "TP", "PP", "VPP", "CP", "EP"), sizes, strict=True)
+        return " ".join(f"{name}{size}" for name, size in named if size > 1) or "one rank"
 
-    def overrides_from(self, other: "Layout") -> str:
-        changed = [name for name, value in vars(self).items() if value != getattr(other, name) and name != "sequence"]
-        return " ".join(f"parallel.{name}={getattr(self, name) or 'null'}" for name in changed)
+    @property
+    def where(self) -> str:
+        ranks = f"{self.ranks} {self.accelerator.upper()} {'ranks' if self.ranks > 1 else 'rank'}"
+        return ranks + (f" on {self.nodes} nodes" if self.nodes > 1 else "")
+
+    def __str__(self) -> str:
+        return self.where + (f" ({self.splits})" if self.splits else "")

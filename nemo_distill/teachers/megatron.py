@@ -9,7 +9,8 @@ from nemo_distill.generation.batch import Request
 from nemo_distill.generation.decoder import Decoder
 from nemo_distill.generation.replica import Replica
 from nemo_distill.generation.sampler import Sampler
-from nemo_distill.models.weights import PREFIX, sharded_tensors
+from nemo_distill.models.checkpoint_files import PREFIX
+from nemo_distill.models.weights import sharded_tensors
 from nemo_distill.plan.memory import prefill_tokens
 from nemo_distill.plan.specs import TeacherSpec
 from nemo_distill.teachers.base import Dense, Progress

@@ -6,6 +6,7 @@ from pathlib import Path
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor, nn
 
+from nemo_distill.hf.lazy import LazyTensors
 from nemo_distill.plan.job import Export
 
 
@@ -25,6 +26,6 @@ class StudentTransform(abc.ABC):
         """Called on all ranks with the finished `main_grad`s. Returns this rank's part of each of the `penalties`."""
         return {}
 
-    def export(self, tensors: dict[str, Tensor], export: Export, to: Path) -> dict[str, Tensor]:
+    def export(self, tensors: LazyTensors, export: Export, to: Path) -> LazyTensors:
         """Plain weights from those of the whole transformed model. It may write a folder of its own under `to`."""
         return tensors

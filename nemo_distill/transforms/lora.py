@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from nemo_distill.hf.adapter import LORA_IN, LORA_OUT, write_adapter
 from nemo_distill.hf.config import exported_family
 from nemo_distill.hf.files import write_hf, write_tokens
+from nemo_distill.hf.lazy import LazyTensors, row_blocks
 from nemo_distill.models.gpt import seeded
 from nemo_distill.plan.job import Export
 from nemo_distill.portable.norms import NormLinear
@@ -79,8 +80,8 @@ class Lora(StudentTransform):
             return {}
         return {"l1_loss": torch.stack([weight.abs().sum(dtype=torch.float32) for weight in adapters]).sum()}
 
-    def export(self, tensors: dict[str, Tensor], export: Export, to: Path) -> dict[str, Tensor]:
-        plain = {name: tensor for name, tensor in tensors.items() if not self.owns(name)}
+    def export(self, tensors: LazyTensors, export: Export, to: Path) -> LazyTensors:
+        plain = LazyTensors((name for name in tensors if not self.owns(name)), tensors.__getitem__, tensors.dtype)
         if "adapter" in export.names:
             (folder := to / "adapter").mkdir()
             arch = self._arch
@@ -89,8 +90,13 @@ class Lora(StudentTransform):
                 write_hf(folder / "base", self._arch, plain, export.recipe.task, export.pretrained, export.end_tokens)
             write_tokens(folder, self._arch, export.pretrained, export.end_tokens)
             write_adapter(folder, tensors, arch, self._settings, export.base, export.revision)
-        for module in (name.removesuffix(LORA_IN) for name in tensors if name.endswith(LORA_IN)):
-            base, scale = plain[f"{module}.weight"], self._settings.alpha / self._settings.rank
-            update = tensors[module + LORA_OUT].float() @ tensors[module + LORA_IN].float()
-            plain[f"{module}.weight"] = (base.float() + update * scale).to(base.dtype)
-        return plain
+
+        def merged(name: str, base: Tensor) -> Tensor:
+            if (module := name.removesuffix(".weight")) + LORA_IN in tensors:
+                first, second = (tensors[module + half].float() for half in (LORA_IN, LORA_OUT))
+                scale = self._settings.alpha / self._settings.rank
+                for rows in row_blocks(base):
+                    base[rows] = base[rows].float() + second[rows] @ first * scale
+            return base
+
+        return plain.changed(merged)

@@ -14,7 +14,8 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor, nn
 
-from nemo_distill.models.rounding import Quantizer, rounded_weight, weight_amax
+from nemo_distill.hf.lazy import LazyTensors
+from nemo_distill.models.rounding import Quantizer, rounded_weight, rows_with_amax, weight_amax
 from nemo_distill.plan.job import Export
 from nemo_distill.portable.norms import NormLinear
 from nemo_distill.specs.architecture import Architecture
@@ -117,10 +118,13 @@ class Quantize(StudentTransform):
             rounding.weight = None
         return {}
 
-    def export(self, tensors: dict[str, Tensor], export: Export, to: Path) -> dict[str, Tensor]:
+    def export(self, tensors: LazyTensors, export: Export, to: Path) -> LazyTensors:
         """The plain model has the rounded weights, as the student was validated with them."""
+
+        def rounded(name: str, weight: Tensor) -> Tensor:
+            for rows, amax in rows_with_amax(weight, self._quantization) if place_of(name) else ():
+                weight[rows] = rounded_weight(weight[rows], amax, self._quantization)
+            return weight
+
         write_quantized(tensors, export, to)
-        for name in filter(place_of, tensors):
-            amax = weight_amax(tensors[name], self._quantization)
-            tensors[name].copy_(rounded_weight(tensors[name], amax, self._quantization))
-        return tensors
+        return tensors.changed(rounded)

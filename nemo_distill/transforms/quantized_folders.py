@@ -3,7 +3,8 @@
 `export_hf_checkpoint` needs the whole model in `transformers`, and runs it. Here each tensor goes on its own.
 """
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,12 @@ from modelopt.torch.export.quant_utils import process_layer_quant_config, to_qua
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
 from torch import Tensor
 
-from nemo_distill.families.weights import EMBEDDING, HF_OUTPUT
+from nemo_distill.families.weights import HF_OUTPUT, WeightRule
 from nemo_distill.hf import compressed_tensors
 from nemo_distill.hf.config import exported_family
-from nemo_distill.hf.files import DTYPES, Tensors, cast, write_named
-from nemo_distill.models.rounding import E2M1_MAX, E4M3_MAX, rounded_weight, weight_amax
+from nemo_distill.hf.files import DTYPES, Tensors, plain_parts, planned_parts, write_settings, write_weights
+from nemo_distill.hf.lazy import LazyTensors
+from nemo_distill.models.rounding import E2M1_MAX, E4M3_MAX, rounded_weight, rows_with_amax
 from nemo_distill.plan.job import Export
 from nemo_distill.specs.quantization import NVFP4_BLOCK, Quantization, place_of
 from nemo_distill.storage import write_json
@@ -39,23 +41,52 @@ def _modelopts(weight: Tensor, scale: Tensor, input_scale: Tensor | None, kind: 
     return {"weight": to_quantized_weight(weight, scale, _MODELOPTS_NAMES[kind]), "weight_scale": scale} | inputs
 
 
-def _named(tensors: Tensors, export: Export, quantization: Quantization, pack: Packer) -> Iterator[tuple[str, Tensor]]:
-    """Query, key and value share a tensor's scale, as do gate and up: a server fuses them again."""
-    kind, bound = quantization.format, _BOUNDS[quantization.format]
-    for rule in exported_family(export.arch).weights(export.arch):
-        if not (place := place_of(rule.ours)):
-            yield from cast(rule.parted(tensors[rule.ours]), export.recipe.export.dtype).items()
-            continue
-        amax = weight_amax(weight := tensors[rule.ours].float(), quantization)
+def _packed(
+    part: Tensor, whole: Tensor, input_scale: Tensor | None, quantization: Quantization, pack: Packer
+) -> Tensors:
+    """A module's tensors. Query, key and value share the scale of the `whole`, as do gate and up, for a server."""
+    kind, blocks = quantization.format, []
+    for rows, amax in rows_with_amax(part, quantization, whole):
+        weight = part[rows].float().contiguous()
         # The export's own rounding divides where the quantiser multiplies, and may differ at a tie.
         if kind != "nvfp4":
             weight = rounded_weight(weight, amax, quantization)
-        scale, measured = torch.where(amax > 0, amax / bound, 1.0), quantization.input_amax
+        blocks.append(pack(weight, torch.where(amax > 0, amax / _BOUNDS[kind], 1.0), input_scale, kind))
+    by_row = [key for key, tensor in blocks[0].items() if tensor.dim() and key not in ("input_scale", "weight_shape")]
+    shape = {"weight_shape": torch.tensor(part.shape)} if "weight_shape" in blocks[0] else {}
+    return blocks[0] | {key: torch.cat([block[key] for block in blocks]) for key in by_row} | shape
+
+
+def _write_weights(folder: Path, tensors: LazyTensors, export: Export, dtype: torch.dtype, pack: Packer) -> None:
+    quantization = export.quantization
+    assert quantization
+    measured, bound = quantization.input_amax, _BOUNDS[quantization.format]
+
+    def named(name: str, own: Tensors) -> Tensors:
+        return {name.removesuffix("weight") + key: tensor for key, tensor in own.items()}
+
+    @functools.cache
+    def of_size(rows: int, columns: int) -> Tensors:
+        """Found by packing, once for all layers."""
+        ones = torch.ones(()).expand(rows, columns)
+        own = _packed(ones, ones[:1], torch.ones(()) if measured else None, quantization, pack)
+        return {key: tensor.to("meta") for key, tensor in own.items()}
+
+    def planned(rule: WeightRule) -> Tensors:
+        if not place_of(rule.ours):
+            return planned_parts(rule, dtype)
+        return dict(item for name, size in rule.sizes.items() for item in named(name, of_size(*size)).items())
+
+    def parts(rule: WeightRule) -> Tensors:
+        if not (place := place_of(rule.ours)):
+            return plain_parts(rule, tensors, dtype)
         input_scale = torch.tensor(measured[place[0]][place[1]]) / bound if measured else None
-        scales = rule.parted(scale) if scale.dim() else dict.fromkeys(rule.theirs, scale)
-        for name, part in rule.parted(weight).items():
-            packed = pack(part.contiguous(), scales[name], input_scale, kind)
-            yield from ((name.removesuffix("weight") + key, tensor) for key, tensor in packed.items())
+        whole, found = tensors[rule.ours], Tensors()
+        for name, part in rule.parted(whole).items():
+            found |= named(name, _packed(part, whole, input_scale, quantization, pack))
+        return found
+
+    write_weights(folder, export.arch, planned, parts)
 
 
 def _linear_modules(export: Export) -> dict[str, bool]:
@@ -77,16 +108,16 @@ def _modelopts_config(modules: dict[str, bool], quantization: Quantization) -> d
     return {"producer": {"name": "modelopt", "version": modelopt.__version__}, "quantization": settings}
 
 
-def write_quantized(tensors: Tensors, export: Export, to: Path) -> None:
+def write_quantized(tensors: LazyTensors, export: Export, to: Path) -> None:
     """Those of the two that are among `export.names`. `tensors` are not rounded yet."""
     quantization = export.quantization
     assert quantization
 
     def write(name: str, pack: Packer, config: dict[str, Any]) -> None:
-        named = {key: tensor.clone().contiguous() for key, tensor in _named(tensors, export, quantization, pack)}
-        dtype = DTYPES.get(export.recipe.export.dtype or "", tensors[EMBEDDING].dtype)
+        dtype = DTYPES.get(export.recipe.export.dtype or "", tensors.dtype)
+        _write_weights(to / name, tensors, export, dtype, pack)
         about = export.recipe.task, export.pretrained, export.end_tokens
-        write_named(to / name, export.arch, named, dtype, *about, quantization_config=config)
+        write_settings(to / name, export.arch, dtype, *about, quantization_config=config)
 
     if "quantized" in export.names:
         config = _modelopts_config(_linear_modules(export), quantization)

@@ -14,7 +14,9 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from nemo_distill.families.weights import EMBEDDING, OUTPUT
-from nemo_distill.hf.files import Tensors, read_hf
+from nemo_distill.hf.files import Tensors
+from nemo_distill.hf.folder import HfWeights
+from nemo_distill.hf.reader import read_hf
 from nemo_distill.models.gpt import CLASSIFIER_KEY
 from nemo_distill.plan.job import Job
 from nemo_distill.recipe.loss import Logits
@@ -98,7 +100,8 @@ class _Run:
         self._states = [self._state_before(states[0]), *states]
 
     def _twin(self, section: Section, arch: Architecture) -> Tensors:
-        return {name: tensor.double() for name, tensor in read_hf(Path(section.weights or ""), arch, "twin").items()}
+        stored = read_hf(HfWeights(Path(section.weights or ""), arch, "twin"))
+        return {name: tensor.double() for name, tensor in stored.items()}
 
     def _rounded(self, tensor: Tensor) -> Tensor:
         return tensor.bfloat16().double() if self._job.recipe.train.precision == "bf16" else tensor

@@ -5,17 +5,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nemo_distill.data.corpus import Corpus, prepare_corpus
+from nemo_distill.data.corpus import prepare_corpus
 from nemo_distill.data.forms import RowMaker
 from nemo_distill.data.survey import Survey, survey_of
 from nemo_distill.errors import Damaged
 from nemo_distill.launch.entrypoints import Entrypoint
 from nemo_distill.launch.launcher import Launcher, Listener
+from nemo_distill.plan.disks import needs_of, require_space
+from nemo_distill.plan.fitting import Fitting
 from nemo_distill.plan.job import Job
-from nemo_distill.plan.models import ResolvedModels, resolve_models
-from nemo_distill.plan.plan import Plan, make_plan, row_maker
-from nemo_distill.plan.resources import MemoryCheck, require_disk
-from nemo_distill.plan.template_date import with_template_date
+from nemo_distill.plan.plan import Plan, make_plan
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.data import Data
 from nemo_distill.report.terminal import Display
@@ -39,15 +38,12 @@ class CommandContext:
 
         return make_plan(recipe, self.launcher, prepared, command, by=by)
 
-    def prepare_data(self, recipe: Recipe) -> tuple[Recipe, ResolvedModels, Corpus]:
-        """The recipe with its template's date, its models, and its data tokenised. Needs no layout."""
-        models = resolve_models(recipe, self.launcher)
-        recipe = with_template_date(recipe, row_maker(recipe, models))
-        return recipe, models, prepare_corpus(recipe.data, row_maker(recipe, models), self.display.tokenising)
-
     def require_resources(self, plan: Plan) -> None:
-        require_disk(plan)
-        if problem := MemoryCheck(plan).tolerable_problem():
+        require_space(needs_of(plan))
+        self.require_memory(plan.fitting)
+
+    def require_memory(self, fitting: Fitting) -> None:
+        if problem := fitting.tolerable_problem():
             self.display.say(f"Memory may not suffice: {problem}")
 
     def warn(self, warnings: list[str]) -> None:

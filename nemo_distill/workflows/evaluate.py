@@ -23,18 +23,24 @@ from nemo_distill.launch.launcher import Launcher, run_as_leader
 from nemo_distill.launch.server import server_for
 from nemo_distill.manifest import require_undamaged
 from nemo_distill.plan.constraints import LayoutConstraints
+from nemo_distill.plan.disks import preparation_needs, require_space
 from nemo_distill.plan.finding import find_teachers
+from nemo_distill.plan.fitting import Fitting
 from nemo_distill.plan.job import Asking, Job
+from nemo_distill.plan.machine import Machine
+from nemo_distill.plan.memory import Decoded
 from nemo_distill.plan.models import ResolvedModels, require_room
-from nemo_distill.plan.placement import accelerator_for, place
+from nemo_distill.plan.placement import accelerator_for, wanted_layout
 from nemo_distill.plan.plan import row_maker
+from nemo_distill.plan.preparation import Preparation
 from nemo_distill.plan.questions import choose_questions
 from nemo_distill.plan.record import served_models
 from nemo_distill.plan.servers import ServerUse
-from nemo_distill.plan.specs import ModelCheckpoint, ModelSpec
+from nemo_distill.plan.specs import ModelCheckpoint, ModelSpec, TeacherSpec
 from nemo_distill.plan.teacher import choose_for_eval
 from nemo_distill.plan.template_date import with_template_date
 from nemo_distill.plan.weights import find_weights
+from nemo_distill.plan.workload import Workload
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.comparison import FREE, changed_settings, is_among
 from nemo_distill.recipe.values import public_name
@@ -43,6 +49,7 @@ from nemo_distill.report.terminal import Display, console
 from nemo_distill.runs.folder import RunFolder
 from nemo_distill.runs.metrics import as_json_text
 from nemo_distill.specs.labels import head_order
+from nemo_distill.specs.layout import Layout
 from nemo_distill.workflows import starting
 from nemo_distill.workflows.context import CommandContext
 from nemo_distill.workflows.export import end_tokens, quantization_of, student_of
@@ -54,6 +61,7 @@ _USED = (
         "teacher",
         "teachers",
         "parallel",
+        "hardware",
         "trust_remote_code",
         "eval",
         "sampling.max_new_tokens",
@@ -103,6 +111,22 @@ def _opening(segment: Segment) -> Question:
     return Question(prompt, prompt, teacher=segment.teacher)
 
 
+def _checked_layout(
+    recipe: Recipe, models: ResolvedModels, teachers: list[TeacherSpec], questions: list[Question], ctx: CommandContext
+) -> Layout:
+    """The checks of `check`, for two models that only run forward and answer."""
+    constraints = LayoutConstraints.of({"student": models.student.arch}, teachers, recipe, trains=False)
+    layout, resize = wanted_layout(constraints, ctx.launcher.task, elsewhere=False)
+    longest = max((len(question.prompt) for question in questions), default=0) + recipe.sampling.max_new_tokens
+    decoded = dict.fromkeys(("student", "teacher") if questions else (), Decoded(len(questions), longest))
+    machine = Machine.of(recipe, layout.accelerator, elsewhere=False)
+    fitting = Fitting(Workload(constraints, layout, machine, "eval", decoded), teachers)
+    fitting.require_layout(resize)
+    ctx.require_memory(fitting)
+    require_space(preparation_needs(Preparation.of(recipe, teachers, None)))
+    return layout
+
+
 def _job(
     recipe: Recipe, models: ResolvedModels, own: ModelCheckpoint, taught_ends: list[int], ctx: CommandContext
 ) -> Job:
@@ -114,7 +138,7 @@ def _job(
         ctx.display.say("The rows' `context` is not shown to the teacher: that needs teacher.cache.")
     questions = choose_questions(recipe, corpus, maker, shown=0)
     asking = Asking(stop_tokens(arch, models.tokenizer.pretrained, taught_ends), questions, models.tokenizer.folder)
-    layout = place(LayoutConstraints.of({"student": arch}, teacher.live, recipe, trains=False), ctx.launcher.task)
+    layout = _checked_layout(recipe, models, teacher.live, questions, ctx)
     teacher = starting.ready(teacher, ServerUse(recipe, models, corpus, "eval"), ctx)
     return Job(recipe, layout, corpus, models.vocab_size, own, teacher, asking=asking).without_learning()
 

@@ -70,7 +70,7 @@ def _with_frozen_weights(export: Export, folder: RunFolder, to: Path, ctx: Comma
     if weights.fingerprint() != folder.record().inputs["student.weights"]:
         raise BadInput(f"{weights.key}: {weights.location} has changed since the adapters were trained; restore it")
     kept = starting.read_kept(folder.path / "pruning.json") if recipe.student.prune else None
-    export = dataclasses.replace(export, frozen=starting.student_start(recipe, models, kept, ctx))
+    export = dataclasses.replace(export, frozen=starting.student_start(recipe, models.student, kept, ctx))
     if weights.is_nemo or export.arch != weights.arch or "part_of" in weights.arch.hf_settings:
         return dataclasses.replace(export, base=str(to / "adapter" / "base"), writes_base=is_exportable(export.arch))
     base, revision = split_revision(weights.location) if weights.is_on_hub else (weights.location, None)

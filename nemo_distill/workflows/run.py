@@ -14,11 +14,12 @@ from nemo_distill.launch.launcher import Launcher, run_as_leader
 from nemo_distill.launch.server import server_for
 from nemo_distill.launch.tasks import deadline
 from nemo_distill.manifest import changed_weights, is_incomplete, write_folder
+from nemo_distill.plan.host import can_save_in_background
 from nemo_distill.plan.job import Asking, Job
+from nemo_distill.plan.pace import Pace
 from nemo_distill.plan.placement import accelerator_for
 from nemo_distill.plan.plan import Plan
 from nemo_distill.plan.record import record_of, replaced_student, served_models
-from nemo_distill.plan.resources import can_save_in_background
 from nemo_distill.plan.sources import sources_of
 from nemo_distill.plan.specs import ModelCheckpoint
 from nemo_distill.recipe import Recipe
@@ -182,7 +183,7 @@ def start_training(plan: Plan, folder: RunFolder, ctx: CommandContext, record: R
         if kept:
             record.student = _as_pruned(plan, kept, ctx)
             models = models.with_student(record.student)
-        start = starting.student_start(recipe, models, kept, ctx)
+        start = starting.student_start(recipe, models.student, kept, ctx)
     weights, arch = models.student.weights, models.student.arch
     quantization = Quantization.of(recipe.student.quantize, arch, record.input_amax)
     student = ModelCheckpoint(arch, start, weights.key if weights else "student", quantization)
@@ -202,7 +203,7 @@ def start_training(plan: Plan, folder: RunFolder, ctx: CommandContext, record: R
     is_due = done == record.steps or done % (recipe.train.eval_every or 1) == 0
     return Job(
         *(recipe, plan.layout, plan.corpus, models.vocab_size, student, teacher),
-        saves_in_background=can_save_in_background(plan),
+        saves_in_background=can_save_in_background(plan.workload),
         shortfall=sum(count for _, count in plan.short_steps),
         valleys=record.valleys,
         asking=Asking(ends, plan.questions, folder.path / "tokenizer"),
@@ -215,12 +216,15 @@ def _train(plan: Plan, folder: RunFolder, ctx: CommandContext, record: Record, d
     recipe, job = plan.recipe, start_training(plan, folder, ctx, record, done)
     resumed = f", resuming after step {done}" if done else ""
     ctx.display.say(f"Training to step {record.steps} in {recipe.train.precision}{resumed}; logs are in {folder.logs}")
+    pace = Pace(plan.workload)
     with Trackers(recipe, folder, done) as trackers, ctx.display.training(done, record.steps):
 
         def listener(event: object) -> None:
             ctx.display(event)
             if isinstance(event, dict):
                 trackers.log(event)
+                if line := pace.after(event):
+                    ctx.display.say(line)
 
         try:
             span = (done, record.steps, until)

@@ -1,18 +1,21 @@
 """`submit`: check a recipe here, and have Slurm run a frozen copy of it."""
 
+import dataclasses
 import sys
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from nemo_distill.errors import BadInput, RunFailed, Stopped
+from nemo_distill.errors import BadInput, RunFailed, Stopped, listing
 from nemo_distill.launch import sbatch, slurm
-from nemo_distill.launch.booking import booking
+from nemo_distill.launch.booking import booked_gpu, booking, preparing
 from nemo_distill.launch.launcher import Launcher
 from nemo_distill.launch.sbatch import Options
 from nemo_distill.plan.constraints import LayoutConstraints
+from nemo_distill.plan.duration import efficiency_of, hours_of
+from nemo_distill.plan.host import bare_memory, host_memory, streaming_memory
 from nemo_distill.plan.placement import place
-from nemo_distill.plan.resources import MemoryCheck, bare_memory, host_memory
+from nemo_distill.plan.plan import Plan
 from nemo_distill.plan.teacher import for_teacher_alone
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.generation import Generate
@@ -24,6 +27,7 @@ from nemo_distill.storage import digest, home, write_file
 from nemo_distill.verify.cases import case_of
 from nemo_distill.verify.twins import layout_of
 from nemo_distill.workflows.check import checked_plan, server_warnings
+from nemo_distill.workflows.facts import duration
 from nemo_distill.workflows.generate import require_order
 
 _VERIFY_TIME = "00:20:00"
@@ -51,16 +55,19 @@ def _frozen(recipe: Recipe, layout: Layout, memory: int) -> tuple[Recipe, Option
     return frozen, booking(frozen, memory)
 
 
-def _checked(recipe: Recipe, command: str, cache_may_be_missing: bool, by: str = "teacher") -> tuple[Recipe, Options]:
+def _checked(
+    recipe: Recipe, command: str, cache_may_be_missing: bool, by: str = "teacher"
+) -> tuple[Recipe, Options, Plan]:
     recipe = for_teacher_alone(recipe, command, by)
+    if recipe.train.accelerator != "cpu" and not recipe.hardware.names_gpu and (gpu := booked_gpu(recipe)):
+        recipe = recipe.model_copy(update={"hardware": recipe.hardware.model_copy(update={"gpu": gpu})})
     plan = checked_plan(recipe, command, elsewhere=True, cache_may_be_missing=cache_may_be_missing, by=by)
     for warning in [*plan.warnings, *server_warnings(plan, elsewhere=True)]:
         warn(warning, stderr=True)
-    memory = MemoryCheck(plan)
-    if problem := memory.tolerable_problem():
-        assumed = "" if memory.is_known else " on GPUs of 80 GiB"
-        print(f"warning: memory may not suffice{assumed}: {problem}", file=sys.stderr)
-    return _frozen(recipe, plan.layout, host_memory(plan))
+    if problem := plan.fitting.tolerable_problem(insist="--force"):
+        assumed = "" if plan.workload.machine.knows_memory else " on GPUs of 80 GiB (name yours in hardware.gpu)"
+        warn(f"memory may not suffice{assumed}: {problem}", stderr=True)
+    return *_frozen(recipe, plan.layout, sum(host_memory(plan.workload).values())), plan
 
 
 def _for_verify(recipe: Recipe) -> tuple[Recipe, Options]:
@@ -82,7 +89,60 @@ def _with_options(recipe: Recipe, options: Options) -> Recipe:
 
 def for_cluster(recipe: Recipe, command: str = "run", cache_may_be_missing: bool = False) -> Recipe:
     """The recipe, checked, with all that its job asks for. What is `auto` is left to the compute node."""
-    return _with_options(*_checked(recipe, command, cache_may_be_missing))
+    frozen, options, plan = _checked(recipe, command, cache_may_be_missing)
+    _warn_of_preparation(plan)
+    return _with_options(frozen, options)
+
+
+def _warn_of_preparation(plan: Plan) -> None:
+    if tasks := list(plan.preparation.slow_tasks()):
+        warn(
+            f"The job's ranks will wait through {listing(tasks)}; `nemo-distill prepare` does that first.", stderr=True
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    recipe: Recipe
+    """As the job reads it."""
+    booked: Recipe
+    """As `sbatch` is told of it."""
+    command: str
+    after: str | None
+    order: Generate | None = None
+    arguments: tuple[str, ...] = ()
+
+    @property
+    def file(self) -> Path:
+        """Named for its content, so that no later submission can change what a queued job reads."""
+        called = self.order.arguments if self.order else self.arguments
+        name = digest(recipe_text(self.recipe), self.after, *called)[:10]
+        return RunFolder.of(self.recipe).logs / f"{self.command}-{name}.yaml"
+
+    @property
+    def script(self) -> str:
+        return sbatch.script(self.booked, self.command, self.file, self.after, self.order, self.arguments)
+
+    def submit(self) -> str:
+        write_file(self.file, recipe_text(self.recipe))
+        write_file(script_file := self.file.with_suffix(".sbatch"), self.script)
+        return slurm.submit_script(script_file)
+
+
+def _submit_preparation(job: _Job, plan: Plan) -> str | None:
+    """The number of the job that prepares, unless the cluster takes none without GPUs."""
+    alone = preparing(job.recipe)
+    booked = _with_options(
+        alone, booking(alone, streaming_memory(plan.models.student.source_arch or plan.models.student.arch))
+    )
+    arguments = ("--command", job.command, *(("--by", job.order.by) if job.order else ()))
+    try:
+        number = _Job(job.recipe, booked, "prepare", job.after, arguments=arguments).submit()
+    except BadInput as error:
+        warn(f"{error}\nslurm.prepare_options sets that job's options.", stderr=True)
+        return None
+    print(f"Submitted job {number}, without GPUs, for {listing(plan.preparation.slow_tasks())}", file=sys.stderr)
+    return number
 
 
 def _end_as(job: str, logs: Path) -> None:
@@ -101,25 +161,41 @@ def _end_as(job: str, logs: Path) -> None:
 
 
 def submit(
-    recipe: Recipe, command: str, dry_run: bool, wait: bool, after: str | None, order: Generate | None = None
+    recipe: Recipe,
+    command: str,
+    dry_run: bool,
+    wait: bool,
+    after: str | None,
+    order: Generate | None = None,
+    prepares: bool = True,
 ) -> None:
     """Prints the job's number, or with `dry_run` its script, and nothing else on stdout."""
     if order:
         require_order(recipe, order)
     by = order.by if order else "teacher"
-    frozen, options = _for_verify(recipe) if command == "verify" else _checked(recipe, command, bool(after), by)
-    text, logs = recipe_text(frozen), RunFolder.of(frozen).logs
-    # Named for its content, so that no later submission can change what a queued job reads.
-    recipe_file = logs / f"{command}-{digest(text, after, *(order.arguments if order else ()))[:10]}.yaml"
-    script = sbatch.script(_with_options(frozen, options), command, recipe_file, after, order)
+    frozen, options, plan = (
+        (*_for_verify(recipe), None) if command == "verify" else _checked(recipe, command, bool(after), by)
+    )
+    job, logs = _Job(frozen, _with_options(frozen, options), command, after, order), RunFolder.of(frozen).logs
+    script = job.script  # What it refuses is refused before any job is submitted.
+    if not dry_run:
+        slurm.require_sbatch()
+    is_due = prepares and not dry_run and plan and any(plan.preparation.slow_tasks())
+    first = _submit_preparation(job, plan) if plan and is_due else None
+    if plan and not first:
+        _warn_of_preparation(plan)
     if dry_run:
         print(script, end="")
         return
-    slurm.require_sbatch()
-    write_file(recipe_file, text)
-    write_file(script_file := recipe_file.with_suffix(".sbatch"), script)
-    job = slurm.submit_script(script_file)
-    print(f"Submitted job {job}; its script, recipe and output are in {logs}", file=sys.stderr)
-    print(job, flush=True)
-    if wait:
-        _end_as(job, logs)
+    try:
+        number = dataclasses.replace(job, after=first or after).submit()
+    except BadInput:
+        if first:
+            slurm.cancel(first)
+        raise
+    if plan and command != "generate" and (hours := hours_of(plan.workload, efficiency_of(plan.workload).share)):
+        print(f"It will take {duration(hours, plan.workload)}.", file=sys.stderr)
+    print(f"Submitted job {number}; its script, recipe and output are in {logs}", file=sys.stderr)
+    print(number, flush=True)
+    for waited in filter(None, (first, number)) if wait else ():
+        _end_as(waited, logs)

@@ -37,7 +37,7 @@ def main() -> None:
         (file := Path(scratch) / "memory.yaml").write_text(RECIPE)
         for case in CASES:
             recipe = load_recipe(file, [*case.split(), f"output_dir={scratch}/run"])
-            estimated = sum(checked_plan(recipe, "run", elsewhere=False, cache_may_be_missing=False).memory().values())
+            estimated = checked_plan(recipe, "run", elsewhere=False, cache_may_be_missing=False).workload.peak
             with contextlib.redirect_stdout(io.StringIO()):
                 folder = RunFolder(distill(recipe))
             measured = folder.record().peak_memory or 0

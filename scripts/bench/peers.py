@@ -20,7 +20,9 @@ from nemo.collections import llm
 from nemo.collections.llm.gpt.model import base
 from torch.nn.utils.rnn import pad_sequence
 
-from nemo_distill.conversion import nemo_files, starting_points
+from nemo_distill.conversion import nemo_files
+from nemo_distill.hf.folder import HfWeights
+from nemo_distill.hf.reader import read_hf
 from nemo_distill.hf.reading import read_architecture
 from nemo_distill.launch.rank import open_store
 from nemo_distill.portable.documents import Documents
@@ -58,7 +60,7 @@ def gpu_name() -> str:
 def as_nemo(source: Path, to: Path, precision: str) -> None:
     """A Hugging Face folder as the checkpoint that `llm.distill` takes."""
     arch, dtype = read_architecture(source, "model"), torch.bfloat16 if precision == "bf16" else torch.float32
-    starting_points.convert(source, arch, "model", to)
+    nemo_files.write_weights(to, arch, read_hf(HfWeights(source, arch, "model")), "model")
     arch = arch.changed(other={"cross_entropy_loss_fusion": False})  # It would round gradients to bf16.
     nemo_files.write_context(to, arch, dtype, transformers.AutoTokenizer.from_pretrained(source))
 

@@ -4,7 +4,9 @@ import json
 
 import torch
 
-from nemo_distill.hf.files import read_hf, write_hf
+from nemo_distill.hf.files import write_hf
+from nemo_distill.hf.folder import HfWeights
+from nemo_distill.hf.reader import read_hf
 from nemo_distill.hf.reading import read_architecture
 from nemo_distill.hf.tensors import require_whole
 from tests import tiny
@@ -24,7 +26,7 @@ def exported(source, target, tokenizer=None, end_tokens=()):
     arch = read_architecture(source, "weights")
     require_whole(source, arch, "weights")
     task = "single_label" if arch.num_labels else "language_model"
-    write_hf(target, arch, read_hf(source, arch, "weights"), task, tokenizer or tiny.tokenizer(), end_tokens)
+    write_hf(target, arch, read_hf(HfWeights(source, arch, "weights")), task, tokenizer or tiny.tokenizer(), end_tokens)
     return target
 
 

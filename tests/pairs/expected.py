@@ -88,7 +88,7 @@ def for_adapters(trial, gradients):
             first, second = (unstacked(weights, name).double() for name in names)
         except KeyError:
             continue
-        merged = rule.joined([gradients[name] for name in rule.theirs]) * LORA["alpha"] / LORA["rank"]
+        merged = reference.joined(rule, [gradients[name] for name in rule.theirs]) * LORA["alpha"] / LORA["rank"]
         found |= dict(zip(names, (second.T @ merged, merged @ first.T), strict=True))
     return found
 

@@ -59,7 +59,7 @@ class Watch(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.logs, self.phase = collections.defaultdict(Log), "start"
-        self._program = None
+        self._program, self._is_fused = None, False
         self._live, self._storages, self._results = 0, weakref.WeakSet(), {}
 
     @property
@@ -76,10 +76,21 @@ class Watch(TorchDispatchMode):
         self.log.programs.append(hash(tuple(self._program)))
         self._program = None
 
+    def as_one_kernel(self, function, *arguments):
+        """A compiled pass keeps its temporary values in registers, so only its results take memory."""
+        self._is_fused = True
+        try:
+            result = function(*arguments)
+        finally:
+            self._is_fused = False
+        return self._count(result)
+
     def _free(self, size):
         self._live -= size
 
     def _count(self, result):
+        if self._is_fused:
+            return result
         for tensor in result if isinstance(result, list | tuple) else [result]:
             if isinstance(tensor, torch.Tensor) and tensor.is_meta and not tensor.is_sparse:
                 storage = tensor.untyped_storage()
@@ -275,7 +286,7 @@ def become_gpu_rank():
         },
         sys.modules["torch.optim.adam"]: {"_device_dtype_check_for_fused": lambda _: None},
         strategy: {"open_store": lambda _: FakeStore()},
-        compilation._COMPILER: {"call": compilation._eagerly},
+        compilation._COMPILER: {"call": watch.as_one_kernel},
     }
     for owner, members in replacements.items():
         for name, member in members.items():

@@ -19,8 +19,10 @@ from nemo_distill.data.tokenizer import Tokenizer
 from nemo_distill.families import FAMILIES
 from nemo_distill.plan.constraints import LayoutConstraints
 from nemo_distill.plan.job import Asking, Job
+from nemo_distill.plan.machine import Machine
 from nemo_distill.plan.placement import place
 from nemo_distill.plan.specs import ModelCheckpoint, TeacherSpec
+from nemo_distill.plan.workload import Workload
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.specs.quantization import Quantization
 from nemo_distill.specs.selection import pruned_architecture
@@ -70,11 +72,22 @@ class RandomCache:
         return found | ({"teacher_ce": found["rest"]} if split == "validation" else {})
 
 
+def workload_of(job):
+    """What `check` would estimate from."""
+    recipe, live = job.recipe, job.teacher.live
+    constraints = LayoutConstraints.of({"student": job.student.arch}, live, recipe)
+    return Workload(constraints, job.layout, Machine.of(recipe, "gpu", elsewhere=True))
+
+
 @dataclasses.dataclass
 class Outcome:
     job: Job
     logs: dict
     """By phase; see `device.Log` and `rank.simulate`."""
+
+    @property
+    def peak_bytes(self):
+        return max(log.peak_bytes for log in self.logs.values())
 
     def problems(self):
         found, steps = [fault for log in self.logs.values() for fault in log.faults], collections.defaultdict(list)
@@ -94,7 +107,7 @@ class Outcome:
 class SimulatedGpu:
     folder: Path
 
-    def job(self, name, *overrides):
+    def job(self, name, *overrides, micro_batches=2):
         """A shipped recipe, on packed rows of many lengths. A rank gets as few micro-batches as show its schedule."""
         recipe = load_recipe(RECIPES / f"{name}.yaml", ["train.accelerator=gpu", "train.precision=bf16", *overrides])
         teacher = recipe.teacher and MODELS[recipe.teacher.weights].overridden(recipe.teacher.config, "", set)
@@ -108,7 +121,7 @@ class SimulatedGpu:
         spec = TeacherSpec(kind, section=recipe.teacher, checkpoint=ModelCheckpoint(teacher, None, "teacher"))
         layout = place(LayoutConstraints.of({"student": student}, [spec], recipe, trains=False), elsewhere=True)
         train, length, draw = recipe.train, recipe.data.seq_length, random.Random(0)
-        train.global_batch_size, train.epochs = train.micro_batch_size * layout.data * 2, None
+        train.global_batch_size, train.epochs = train.micro_batch_size * layout.data * micro_batches, None
         train.eval_every = train.save_every = 1000
         recipe.output_dir, recipe.optim.min_lr = str(self.folder / "run"), 0.0
         sizes = [draw.randrange(length // 16, length // 2) for _ in range(40)] + [length] * (not train.on_policy)

@@ -7,6 +7,7 @@ import torch
 
 from nemo_distill import teachers
 from nemo_distill.conversion import exporting
+from nemo_distill.hf.lazy import LazyTensors
 from nemo_distill.losses import HeadOutput
 from nemo_distill.objectives.language_model import LanguageModel
 from nemo_distill.teachers.base import Teacher, annotated_targets
@@ -46,9 +47,9 @@ class StepCounter(StudentTransform):
         return {}
 
     def export(self, tensors, export, to):
-        plain = dict(tensors)
-        (to.parent / "count.txt").write_text(str(plain.pop("decoder.final_layernorm.step_count").item()))
-        return plain
+        count = "decoder.final_layernorm.step_count"
+        (to.parent / "count.txt").write_text(str(tensors[count].item()))
+        return LazyTensors(set(tensors) - {count}, tensors.__getitem__, tensors.dtype)
 
 
 def with_new_kinds(function, *arguments):
