@@ -142,9 +142,8 @@ class Chooser:
                 if first.recipe.train.micro_batch_size == 1:
                     break
                 continue
-            fitting = (
-                one for one in itertools.chain([first], works) if peak_of(one.own_phases) <= self.filled * one.capacity
-            )
+            room = self.filled * first.capacity
+            fitting = (one for one in itertools.chain([first], works) if peak_of(one.own_phases) <= room)
             if not (work := next(fitting, None)) or (work.filling and not work.filling.fits):
                 break
             hours, cost = self._timed(work)

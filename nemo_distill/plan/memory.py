@@ -103,9 +103,18 @@ class Stage:
         # A GPU's kernels for fp32 need keys and values for each query head.
         seen = (queries if layout.accelerator == "gpu" and self.size == 4 else keys) * layout.context
         attention = 2 * queries + 2 * (keys if recompute == "selective" else seen)
-        inner = arch.expert_size * arch.moe_router_topk if arch.expert_size else arch.ffn_hidden_size
+        attention += (queries + keys) * arch.qk_layernorm
         normed = (6 if arch.post_layernorm else 4) * residual
-        return normed + (attention + (4 if arch.gated_linear_unit else 2) * inner) / layout.tensor
+        # The fused SwiGLU keeps its input alone; a CPU's allocator keeps some more.
+        is_fused = arch.activation_func == "silu" and not arch.num_moe_experts
+        mlp = 2 if not arch.gated_linear_unit else 5 if not is_fused else 3 if layout.accelerator == "gpu" else 4
+        routed = 2 * arch.moe_router_topk * arch.hidden_size if arch.num_moe_experts else 0
+        return normed + routed + (attention + mlp * self.inner) / layout.tensor
+
+    @property
+    def inner(self) -> int:
+        """The neurons that a token meets."""
+        return self.arch.expert_size * self.arch.moe_router_topk if self.arch.expert_size else self.arch.ffn_hidden_size
 
 
 def _on_stage(recipe: Recipe, stages: dict[str, Stage], trains: bool) -> dict[str, float]:
@@ -114,11 +123,11 @@ def _on_stage(recipe: Recipe, stages: dict[str, Stage], trains: bool) -> dict[st
     layout, arch, size, train = student.layout, student.arch, student.size, recipe.train
     tokens = train.micro_batch_size * recipe.data.seq_length / layout.context
     parts = {owner: stage.parameters * size for owner, stage in stages.items()}
-    passing = tokens * size * max(model.layer_activations() for model in (student, teacher) if model)
+    passing = [tokens * size * model.layer_activations() for model in stages.values()]
     width = (arch.vocab_size or 0) / layout.tensor * (student.is_last and not arch.num_labels)
     head = min(tokens * width * size, CHUNK_BYTES[layout.accelerator]) * (1 + bool(teacher))
     if not trains:
-        return parts | {"activations": passing, "head": 3 * head}
+        return parts | {"activations": max(passing), "head": 3 * head}
     lora = recipe.student.lora
     trained = student.trained(lora)
     if recipe.student.freeze and not lora and layout.pipeline == layout.expert == 1:  # Else this is a bound.
@@ -128,14 +137,17 @@ def _on_stage(recipe: Recipe, stages: dict[str, Stage], trains: bool) -> dict[st
     micro_batches = train.global_batch_size // (train.micro_batch_size * layout.data)
     interleaved = (layout.pipeline - 1) / layout.virtual_pipeline if layout.virtual_pipeline else 0
     ahead = layout.pipeline - student.number + interleaved
-    kept = min(ahead, micro_batches) * student.layers * tokens * size * student.layer_activations(train.recompute)
-    kept *= 1.5 if lora else 1
+    one = student.layers * tokens * size * student.layer_activations(train.recompute)
+    one *= 1.5 if lora and layout.accelerator == "cpu" else 1  # measured
+    kept, chunk = min(ahead, micro_batches) * one, one / (layout.virtual_pipeline or 1)
+    # The teacher runs first in each chunk. A recomputed layer is there with its gradients.
+    working = max(passing[0] * (1.5 if train.recompute == "full" else 1), passing[-1] - chunk)
     # The head adds into `main_grad`. The embedding's backward pass, later, forms a gradient of its own first.
     embedding_gradient = arch.embedding_parameters / layout.tensor * size * (student.number == 0 and not lora)
     return parts | {
         "gradients": trained * 4,
         "optimizer": trained * (8 if size == 4 else 12) / (layout.data * layout.context),
-        "activations": kept + passing,
+        "activations": kept + working,
         "head": max(head, embedding_gradient),
     }
 
@@ -196,6 +208,12 @@ def _decoding_apart(
 def _ends(layout: Layout) -> set[int]:
     """The stages that may be the fullest: the first has the most layers and micro-batches, and the last the head."""
     return {0, layout.pipeline - 1}
+
+
+def importance_memory(recipe: Recipe, layout: Layout, arch: Architecture) -> int:
+    """Measuring squares fp32 copies of an MLP's activations, and then of its second weight."""
+    tokens = recipe.train.micro_batch_size * recipe.data.seq_length / layout.context
+    return round(8 * max(tokens, arch.hidden_size) * arch.ffn_hidden_size / layout.tensor)
 
 
 def kv_cache_size(recipe: Recipe, layout: Layout, arch: Architecture, decoded: Decoded) -> int:

@@ -5,7 +5,7 @@ import functools
 
 from nemo_distill.plan.constraints import LayoutConstraints
 from nemo_distill.plan.machine import Machine
-from nemo_distill.plan.memory import FORWARD, Decoded, Parts, memory_by_phase
+from nemo_distill.plan.memory import FORWARD, Decoded, Parts, importance_memory, memory_by_phase
 from nemo_distill.plan.specs import TeacherSpec
 from nemo_distill.recipe import Recipe
 from nemo_distill.specs.architecture import Architecture
@@ -56,6 +56,9 @@ class Workload:
         groups = [(one,) for one in own.apart] if own.apart and self.command == "cache" else [own.apart]  # in turn
         each = (memory_by_phase(self.recipe, self.layout, own.models, own.trains, self.decoded, g) for g in groups)
         phases = max(each, key=peak_of)
+        if self.command == MEASURING:
+            (arch,) = own.models.values()
+            return {MEASURING: phases[FORWARD] | {"statistics": importance_memory(self.recipe, self.layout, arch)}}
         return {"decoding": phases["decoding"]} if self.command == "generate" and "decoding" in phases else phases
 
     @functools.cached_property
@@ -80,8 +83,7 @@ class Workload:
 
     @property
     def phases(self) -> dict[str, Parts]:
-        first = {MEASURING: self.measuring.own_phases[FORWARD]} if self.measuring else {}
-        return first | self.own_phases
+        return (self.measuring.own_phases if self.measuring else {}) | self.own_phases
 
     @property
     def peak(self) -> int:

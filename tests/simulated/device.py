@@ -234,6 +234,21 @@ def _check_masks(watch):
     torch.nn.functional.scaled_dot_product_attention = checked
 
 
+class _FusedRmsNorm(torch.autograd.Function):
+    """CUDA's kernel keeps its input and one number a token. On `meta`, torch would take it apart, into fp32 copies."""
+
+    @staticmethod
+    def forward(ctx, hidden, _shape, gain, _epsilon):
+        assert hidden.device == gain.device and hidden.dtype == gain.dtype
+        ctx.save_for_backward(hidden.contiguous(), gain, hidden.new_empty(hidden.shape[:-1], dtype=torch.float32))
+        return hidden.new_empty(hidden.shape)
+
+    @staticmethod
+    def backward(ctx, _gradient):
+        hidden, gain, _ = ctx.saved_tensors
+        return torch.empty_like(hidden), None, torch.empty_like(gain), None
+
+
 def _check_recomputation(watch):
     infer = torch.utils.checkpoint._infer_device_type
 
@@ -259,6 +274,7 @@ def become_gpu_rank():
     autocast, initialise = torch.autocast, torch.distributed.init_process_group
     replacements = {
         torch: {"autocast": lambda device, **options: autocast("cpu" if device == "meta" else device, **options)},
+        torch.nn.functional: {"rms_norm": _FusedRmsNorm.apply},
         torch.cuda: {
             "current_device": lambda: META,
             "get_device_capability": lambda *_: (9, 0),
