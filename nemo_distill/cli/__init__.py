@@ -1,6 +1,7 @@
 """The command line. Each command imports its workflow when it runs, so `--help` and recipe errors come at once."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -40,6 +41,7 @@ def program() -> None:
     from nemo_distill.transformers_import import keep_torch_out
 
     keep_torch_out()
+    gc.set_threshold(100_000)  # The imports make millions of objects that stay, and each collection walks them.
     code = main()
     for number in STOP_SIGNALS:  # Slurm may send a second one, which would take the place of the exit code.
         signal.signal(number, signal.SIG_IGN)

@@ -1,5 +1,6 @@
 """A Hugging Face tokenizer, and what makes two of them the same."""
 
+import filecmp
 import functools
 import json
 import re
@@ -14,6 +15,7 @@ from nemo_distill.storage import digest
 from nemo_distill.transformers_import import transformers
 
 _TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json")
 _NAMED_TOKENS = {f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
 
 
@@ -24,6 +26,12 @@ def any_of(texts: Iterable[str]) -> str:
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "tokenizer_config.json"))
+
+
+def are_copies(first: Path, second: Path) -> bool:
+    """Whether two folders have the same files of a tokenizer. That is far quicker to see than the same vocabulary."""
+    there = [name for name in _VOCABULARY_FILES if (first / name).exists() or (second / name).exists()]
+    return "tokenizer.json" in there and filecmp.cmpfiles(first, second, there, shallow=False)[0] == there
 
 
 def _settings_of_version_5(folder: Path) -> dict[str, Any] | None:

@@ -12,6 +12,7 @@ from nemo_distill.launch.hardware import gpus
 from nemo_distill.plan.constraints import LayoutConstraints, layout_overrides
 from nemo_distill.plan.duration import hours_of
 from nemo_distill.plan.host import least_host_memory
+from nemo_distill.plan.memory import Stage, weight_bytes
 from nemo_distill.plan.placement import is_for_elsewhere
 from nemo_distill.plan.specs import TeacherSpec
 from nemo_distill.plan.speed import StepTime
@@ -20,6 +21,7 @@ from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.teacher import Cache, TeacherParallel
 from nemo_distill.specs.layout import Layout
 
+GPUS_A_NODE = 8
 _CHUNKS = (None, 2, 4)
 _MICRO_BATCHES = (1, 2, 4, 8, 16, 32)
 _RECOMPUTE = ("none", "selective", "full")
@@ -132,6 +134,12 @@ class Chooser:
         total = sum(filter(None, hours))
         return (total if all(hours) else None), total
 
+    def _holds_weights(self, layout: Layout, teachers: list[TeacherSpec]) -> bool:
+        """A quick way to drop most layouts of a large teacher."""
+        own = [(one.arch, one.layout_on(layout)) for one in teachers if one.runs_on_megatron and self._runs(one)]
+        size = weight_bytes(self.work.recipe)
+        return all(size * Stage(*pair, 0, size).parameters < self.work.machine.capacity(layout) for pair in own)
+
     def _best(self, layout: Layout, teachers: list[TeacherSpec]) -> Choice | None:
         """Of the sizes of a micro-batch and the kinds of recomputation. Each is raised only while that may help."""
         best = None
@@ -175,14 +183,15 @@ class Chooser:
         archs = [*self.work.constraints.models.values(), *(one.arch for one in self.teachers if one.runs_on_megatron)]
         layouts = _layouts(self.work, size, math.gcd(*(arch.num_moe_experts or 0 for arch in archs)) or 1)
         students = LayoutConstraints.of(self._own_models, [], self._recipes[0][0], self.work.constraints.trains)  # type: ignore[arg-type]
-        found = (
-            self._best(layout, teachers)
+        divisions = [
+            (layout, teachers)
             for layout in layouts
             if not students.problem(dataclasses.replace(layout, expert=1))
             for teachers in self._teachers_layouts(layout)
-        )
+            if self._holds_weights(layout, teachers)
+        ]
         seen = set()
-        for choice in by_cost([one for one in found if one]):
+        for choice in by_cost(list(filter(None, itertools.starmap(self._best, divisions)))):
             own = choice.work
             splits = dataclasses.replace(own.layout, virtual_pipeline=None), bool(own.constraints.apart)
             if splits in seen:
@@ -205,8 +214,9 @@ class Chooser:
     def smallest_fit(self, size: Layout, most_ranks: int = 1024) -> Choice | None:
         """The best choice on these ranks, or else on the fewest GPUs that doubling them gives."""
         while not (best := next(self.ranked(size), None)) and size.accelerator == "gpu" and size.ranks < most_ranks:
-            is_one_node = size.nodes == 1 and size.devices < 8
-            grown = {"devices": min(1 << size.devices.bit_length(), 8)} if is_one_node else {"nodes": 2 * size.nodes}
+            is_full = size.devices >= GPUS_A_NODE or (size.nodes > 1 and self.work.recipe.parallel.devices)
+            doubled = 1 << (size.nodes if is_full else size.devices).bit_length()  # A batch suits powers of two.
+            grown = {"nodes" if is_full else "devices": doubled}
             size = dataclasses.replace(size, **grown)  # type: ignore[arg-type]
         return best
 

@@ -79,13 +79,15 @@ class LayoutConstraints:
     def nearest(self, layout: Layout, resize: bool) -> list[Layout]:
         """Layouts that work, the most like this one first. With `resize`, each has the least ranks that it needs."""
         sizes = [size for size in range(1, layout.ranks + 1) if layout.ranks % size == 0 or resize]
-        found = set()
-        tensors = [size for size in sizes if size <= max(layout.devices, layout.tensor)]
-        archs = [*self.models.values(), *(teacher.arch for teacher in self._regrouped)]
-        experts = sizes if any(arch.num_moe_experts for arch in archs) else [1]
+        archs, found = [*self.models.values(), *(teacher.arch for teacher in self._regrouped)], set()
+        most = max(layout.devices if not resize else 0, layout.tensor, min(layout.devices, 8))
+        tensors = [size for size in sizes if size <= most and all(arch.groups % size == 0 for arch in archs)]
+        pipelines = [size for size in sizes if all(size <= arch.num_layers for arch in archs)]
+        counts = [arch.num_moe_experts for arch in archs if arch.num_moe_experts] or [1]
+        experts = [size for size in sizes if math.gcd(*counts) % size == 0]
         splitting = {True, self.recipe.parallel.sequence is not False}
         choices = itertools.product(
-            tensors, sizes, {1, layout.context}, experts, {None, layout.virtual_pipeline}, splitting
+            tensors, pipelines, {1, layout.context}, experts, {None, layout.virtual_pipeline}, splitting
         )
         for tensor, pipeline, context, expert, chunks, is_split in choices:
             sequence = tensor > 1 and is_split

@@ -5,7 +5,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from nemo_distill.errors import BadInput
-from nemo_distill.plan.choices import Chooser, fits_node
+from nemo_distill.launch.hardware import gpus
+from nemo_distill.plan.choices import GPUS_A_NODE, Chooser, fits_node
 from nemo_distill.plan.duration import efficiency_of
 from nemo_distill.plan.host import least_host_memory
 from nemo_distill.plan.specs import TeacherSpec
@@ -29,9 +30,13 @@ class Fitting:
         return Chooser(self.work, self.teachers, efficiency_of(self.work).share)
 
     def remedy(self) -> str:
-        if choice := self.chooser.smallest_fit(self.work.layout):
+        size = self.work.layout
+        if size.accelerator == "gpu" and not self.work.recipe.parallel.devices:  # It has the least that it needs.
+            size = dataclasses.replace(size, devices=min(size.devices, max(gpus().count, GPUS_A_NODE)))
+        if choice := self.chooser.smallest_fit(size):
             return f"this fits: {shlex.join(choice.overrides)}"
-        return "use a larger machine, teacher.cache, student.lora or a shorter data.seq_length"
+        remedy = "use a larger machine, teacher.cache, student.lora or a shorter data.seq_length"
+        return remedy + (". To plan for GPUs, set hardware.gpu" if size.accelerator == "cpu" else "")
 
     def require_layout(self, resize: bool) -> None:
         """With `resize` the recipe leaves the devices unset, so that each layout gets the least that it needs."""

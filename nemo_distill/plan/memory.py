@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 from nemo_distill.arithmetic import ceil_div
@@ -67,7 +68,9 @@ class Stage:
 
     @property
     def layers(self) -> int:
-        return sum(self.layout.layers_by_stage(self.arch.num_layers)[self.number :: self.layout.pipeline])
+        """As `Layout.layers_by_stage` deals them out, over all this rank's chunks."""
+        each, more = divmod(self.arch.num_layers, self.layout.stages)
+        return each * (self.layout.virtual_pipeline or 1) + len(range(self.number, more, self.layout.pipeline))
 
     @property
     def layer_parameters(self) -> float:
@@ -76,7 +79,7 @@ class Stage:
         experts = (arch.num_moe_experts or 0) * arch.expert_parameters
         return arch.layer_parameters - experts + experts / self.layout.expert
 
-    @property
+    @functools.cached_property
     def parameters(self) -> float:
         arch, layout, layer = self.arch, self.layout, self.layer_parameters
         has_head = self.is_last and not arch.num_labels and not (arch.tied and layout.pipeline == 1)

@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from nemo_distill.arithmetic import round_up
-from nemo_distill.data.tokenizer import Tokenizer
+from nemo_distill.data.tokenizer import Tokenizer, are_copies
 from nemo_distill.errors import BadInput, Damaged, listing, suggestion
 from nemo_distill.hf.config import exported_family
 from nemo_distill.hub import local_folder
@@ -84,9 +84,9 @@ def _tokenizer(recipe: Recipe, teachers: list[TeacherSpec], own: Weights | None)
         raise BadInput("tokenizer: neither model brings a Hugging Face tokenizer; give its folder or hf:// name")
     tokenizer = Tokenizer(local_folder(location, "tokenizer"), recipe.trust_remote_code, recipe.data.chat_template)
     for owner, place in places.items():
-        if place and place != location:
-            theirs = Tokenizer(local_folder(place, f"the {owner}'s tokenizer"), recipe.trust_remote_code)
-            tokenizer.require_agreement(theirs, owner)
+        folder = local_folder(place, f"the {owner}'s tokenizer") if place and place != location else None
+        if folder and not are_copies(tokenizer.folder, folder):
+            tokenizer.require_agreement(Tokenizer(folder, recipe.trust_remote_code), owner)
     return tokenizer, location
 
 

@@ -6,7 +6,7 @@ import itertools
 from nemo_distill.cache.entries import MAX_VOCABULARY
 from nemo_distill.errors import BadInput
 from nemo_distill.launch.hardware import gpus
-from nemo_distill.plan.choices import Choice, Chooser, by_cost
+from nemo_distill.plan.choices import GPUS_A_NODE, Choice, Chooser, by_cost
 from nemo_distill.plan.duration import in_words
 from nemo_distill.plan.plan import Plan
 from nemo_distill.plan.speed import StepTime
@@ -17,7 +17,6 @@ from nemo_distill.runs.folder import RunFolder
 from nemo_distill.specs.layout import Layout
 
 _SHOWN = 10
-_GPUS_A_NODE = 8
 _WORTH_A_CACHE = 0.9  # of the time with a live teacher. A cache changes the loss, so it must clearly gain.
 
 
@@ -25,9 +24,9 @@ def size_for(plan: Plan, ranks: int | None) -> Layout:
     """The nodes and devices to plan for. A recipe for several nodes tells how many GPUs each has."""
     given, layout = plan.workload.recipe.parallel, plan.layout
     if not ranks:
-        usual = (gpus().count or _GPUS_A_NODE) if layout.accelerator == "gpu" else layout.devices
+        usual = (gpus().count or GPUS_A_NODE) if layout.accelerator == "gpu" else layout.devices
         return Layout(layout.accelerator, given.nodes, given.devices or usual)
-    each = (given.nodes > 1 and given.devices) or _GPUS_A_NODE
+    each = (given.nodes > 1 and given.devices) or GPUS_A_NODE
     if ranks > each and ranks % each:
         raise BadInput(f"--gpus {ranks} does not fill nodes of {each}; give a multiple of that")
     return Layout(layout.accelerator, max(ranks // each, 1), min(ranks, each))

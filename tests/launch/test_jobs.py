@@ -1,14 +1,18 @@
 """Submitted jobs, on a real Slurm."""
 
+import contextlib
 import itertools
+import os
 import shutil
+import signal
 import socket
 from pathlib import Path
 
 import yaml
 
+from nemo_distill.data import survey
 from tests import tiny
-from tests.launch.processes import meanwhile, ranks_of, steps_done, until
+from tests.launch.processes import meanwhile, ranks_of, started_with, steps_done, until
 from tests.launch.runs import ENDLESS, STEPS, assert_equal_but_for_rounding, assert_identical, recipe_of
 from tests.trial import Trial
 
@@ -114,6 +118,50 @@ def test_wait_exits_as_the_job_does(slurm, pair, tmp_path, capsys):
     assert "CANCELLED" in capsys.readouterr().err
 
 
+def test_a_job_that_loses_a_node_or_a_task_starts_again_a_bounded_number_of_times(slurm, pair, tmp_path, capsys):
+    sections = {"parallel": {"nodes": 2, "devices": 1}, "slurm": {"retries": 2, "setup": [f"export MARK={tmp_path}"]}}
+    trial = Trial.of(tmp_path, recipe_of(pair, ENDLESS, **sections))
+    job, log = submit(trial, capsys), lambda: "".join(log.read_text() for log in trial.folder.logs.glob("slurm-*"))
+
+    def lose_a_node():
+        slurm.ask("scontrol", "update", "nodename=n2", "state=down", "reason=test")
+        slurm.ask("scontrol", "update", "nodename=n2", "state=resume")
+
+    def kill_the_tasks():
+        for process in set(started_with("MARK", tmp_path)) & set(started_with("SLURM_STEP_NUM_TASKS", 2)):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process, signal.SIGKILL)
+
+    for start, (harm, state) in enumerate(
+        ((lose_a_node, "PENDING"), (kill_the_tasks, "PENDING"), (kill_the_tasks, "FAILED"))
+    ):
+        until(lambda start=start: log().count("Checking") > start or job not in slurm.active_jobs())
+        harm()
+        assert state_after_running(slurm, job) == state, log()
+        slurm.ask("scontrol", "update", f"jobid={job}", "StartTime=now+2", check=False)
+    assert "slurm.retries=2 allows no further start" in log()
+
+
+def test_preparation_gets_a_job_without_gpus_or_a_warning(slurm, pair, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(survey, "SMALL_BYTES", 0)
+    monkeypatch.setenv("NEMO_DISTILL_HOME", str(tmp_path / "home"))
+    section = {"options": {"hold": True, "gres": "gpu:1", "gpus_per_node": False}, "prepare_options": {"hold": False}}
+    trial = Trial.of(tmp_path, recipe_of(pair, 1, slurm=section) | {"train": {"steps": 1, "accelerator": "gpu"}})
+    for arguments in (["--no-prepare"], ["slurm.prepare_options.partition=absent"]):
+        assert trial.command("submit", *arguments) == 0
+        assert "ranks will wait through tokenising" in capsys.readouterr().err
+        assert len(slurm.active_jobs()) == 1
+        slurm.cancel_all()
+
+    job = submit(trial, capsys)
+    first = str(int(job) - 1)
+    assert slurm.show(job, "dependency").startswith(f"afterok:{first}")
+    assert ["gpu" in slurm.show(number, "tres-per-node") for number in (first, job)] == [False, True]
+    until(lambda: first not in slurm.active_jobs())
+    assert slurm.show(first, "state") == "COMPLETED", log_of(trial, first)
+    assert int(submit(trial, capsys)) == int(job) + 1  # Nothing is left to prepare.
+
+
 def test_slurms_refusal_is_shown(slurm, pair, tmp_path, capsys):
     assert Trial.of(tmp_path, recipe_of(pair, 1)).command("submit", "slurm.partition=absent") == 2
     assert "invalid partition" in capsys.readouterr().err.lower()
@@ -122,13 +170,13 @@ def test_slurms_refusal_is_shown(slurm, pair, tmp_path, capsys):
 def test_a_job_whose_time_ends_before_it_saves_is_not_requeued(slurm, pair, tmp_path):
     trial = Trial.of(tmp_path, recipe_of(pair, 1, slurm={"time": "2m", "options": {"signal": False}}))
 
-    def signal():
+    def warn():
         [job] = slurm.active_jobs()
         until(lambda: any("Checking" in log.read_text() for log in trial.folder.logs.glob("slurm-*")))
         slurm.ask("scancel", "--signal=USR1", job)
         return job
 
-    with meanwhile(signal, when=slurm.active_jobs) as results:
+    with meanwhile(warn, when=slurm.active_jobs) as results:
         assert trial.command("submit", "--wait") == 1
     assert "raise slurm.time" in log_of(trial, results[0])
 

@@ -172,6 +172,21 @@ def test_too_little_memory_is_refused_if_it_is_certain(trial, capsys):
     assert "a rank needs about" in capsys.readouterr().err
 
 
+def test_a_named_gpu_is_held_against_the_plan_unless_the_user_insists(script, trial, capsys):
+    large = (
+        "train.accelerator=gpu",
+        "data.seq_length=1000000",
+        "train.global_batch_size=64",
+        "train.micro_batch_size=64",
+    )
+    script(*large)  # An unknown GPU may be large enough.
+    for named in ("hardware.gpu=H100", "hardware.gpu_memory=80", "slurm.options={gres: 'gpu:a100:1'}"):
+        assert trial.command("submit", "--dry-run", *large, named) == 2
+        assert "give --force" in capsys.readouterr().err
+    script(*large, "hardware.gpu=h100", "--force")
+    assert for_cluster(load_recipe(trial.file, [*large, "hardware={gpu: h100, force: true}"])).hardware.force
+
+
 def test_without_sbatch_nothing_is_written(trial, monkeypatch, capsys):
     monkeypatch.setenv("PATH", "")
     assert trial.command("submit") == 2

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from nemo_distill.errors import Stopped
+from nemo_distill.errors import RankLost, Stopped
 from nemo_distill.launch import watch
 from nemo_distill.launch.stopping import stoppable
 from tests.launch.processes import ranks_of, started_with, steps_done, until, while_training
@@ -92,14 +92,15 @@ def test_the_time_limit_and_the_end_of_the_allocation_save(endless, capsys, monk
     assert_stopped_with_all_saved(endless, capsys)
 
 
-def test_two_runs_cannot_share_a_folder_and_a_killed_rank_stops_all(endless, capsys):
+def test_two_runs_cannot_share_a_folder_and_a_killed_rank_stops_all(endless, capsys, monkeypatch):
     def intrude():
         code = endless.command("run")
         os.kill(ranks_of(endless)[1], signal.SIGKILL)
         return code
 
+    monkeypatch.setenv(RankLost.CODE_VARIABLE, "76")  # as the script of `submit` does
     with while_training(endless, intrude) as codes:
-        assert endless.command("run") == 1
+        assert endless.command("run") == 76
     refusal, failure = capsys.readouterr().err.splitlines()
     assert codes == [2]
     assert "another run is using" in refusal
@@ -107,7 +108,8 @@ def test_two_runs_cannot_share_a_folder_and_a_killed_rank_stops_all(endless, cap
     assert not ranks_of(endless)
 
 
-def test_one_ranks_error_stops_all_and_shows_once(pair, tmp_path, capsys):
+def test_one_ranks_error_stops_all_and_shows_once(pair, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv(RankLost.CODE_VARIABLE, "76")  # Another start would meet the same error.
     trial = Trial.of(tmp_path, recipe_of(pair, 2, parallel={"devices": 2}))
     (blocked := trial.folder.logs / "train-rank1.log").mkdir(parents=True)
     assert trial.command("run") == 1

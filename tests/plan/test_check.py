@@ -38,6 +38,8 @@ REFUSALS = {
     "teacher=null": "loss.logits needs a teacher",
     "loss.hidden=[{student: decoder.layers.4, teacher: embedding}]": "the student's layers are 0 to 3",
     "task=regression": "needs a teacher that is a sequence classifier",
+    "hardware.gpu=h101": "hardware.gpu: 'h101' is not known; did you mean 'h100'?",
+    "hardware.gpu=H100 94GB": "h100 has 80 GiB, unlike 'H100 94GB'",
     "optim.learning_rate=1": "optim.learning_rate: unknown key",
     "student={config: {num_layers: 9000000}}": "make room, or lower train.keep_checkpoints",
 }

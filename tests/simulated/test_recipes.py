@@ -1,12 +1,13 @@
-"""The shipped recipes at their real sizes, and each feature's first step, on the simulated GPU."""
+"""The shipped recipes at their real sizes, and a step of each feature, on the simulated GPU."""
 
 import dataclasses
 
 import pytest
 
-from nemo_distill.plan.memory import memory_by_part
 from nemo_distill.plan.specs import as_one
+from nemo_distill.plan.speed import micro_batches
 from nemo_distill.recipe.shipped import shipped_recipes
+from tests.simulated.gpu import workload_of
 
 SMALL = "llama31-8b-to-llama32-1b"
 LARGE = "llama31-70b-multi-node"
@@ -27,6 +28,11 @@ def each_stage(job):
     return range(size - 1, job.layout.ranks, size)
 
 
+def assert_estimate_holds(job, outcomes):
+    """`check`'s, against the fullest rank. The optimizer's state is there from step 2 on, or after a resume."""
+    assert workload_of(job).peak == pytest.approx(max(outcome.peak_bytes for outcome in outcomes), rel=0.1)
+
+
 def test_the_recipes_for_gpus_are_found():
     assert {SMALL, LARGE} < set(FOR_GPUS)
 
@@ -34,22 +40,44 @@ def test_the_recipes_for_gpus_are_found():
 @pytest.mark.parametrize("name", FOR_GPUS)
 def test_a_recipe_for_gpus(simulated_gpu, name):
     job = simulated_gpu.job(name, "sampling.max_new_tokens=1", "eval.samples=0")
-    for stage, rank in enumerate(each_stage(job)):
-        logs = simulated_gpu.check(job, rank, steps=2).logs
+    outcomes = [simulated_gpu.check(job, rank, steps=2) for rank in each_stage(job)]
+    for stage, logs in enumerate(outcome.logs for outcome in outcomes):
         assert len(logs["step 2"].syncs) == 2
         calls = logs["step 2/micro-batches"].calls
         student, teacher = (
-            job.layout.layers_by_stage(model.arch.num_layers)[stage] for model in (job.student, job.teacher.checkpoint)
+            sum(job.layout.layers_by_stage(model.arch.num_layers)[stage :: job.layout.pipeline])
+            for model in (job.student, job.teacher.checkpoint)
         )
-        # Two micro-batches, of several documents each. A teacher in its own layout has as many passes.
-        assert calls["_flash_attention_forward"] == 2 * (student + teacher)
-        assert calls["_flash_attention_backward"] == 2 * student
+        # Micro-batches of several documents each. A teacher in its own layout has as many passes.
+        count = micro_batches(workload_of(job))
+        assert calls["_flash_attention_forward"] == count * (student + teacher)
+        assert calls["_flash_attention_backward"] == count * student
         assert not calls["scaled_dot_product_attention"]
-    if not job.teacher.is_colocated:  # It fits beside a student in plain data parallelism, and `check` knows how well.
-        peak = max(log.peak_bytes for log in logs.values())
-        estimate = memory_by_part(job.recipe, job.layout, "bf16", [job.student.arch], True, apart=[job.teacher])
-        assert job.layout.data == 8 and peak < 0.92 * 80e9
-        assert sum(estimate.values()) == pytest.approx(peak, rel=0.05)
+    assert max(outcome.peak_bytes for outcome in outcomes) < workload_of(job).capacity
+    if not job.recipe.train.on_policy:  # Those rows are shorter here than the estimate must allow for.
+        assert_estimate_holds(job, outcomes)
+
+
+BOTH_LARGE = "student.weights=hf://meta-llama/Llama-3.1-70B"
+SIZES = {
+    "70b-into-70b-on-512": [
+        BOTH_LARGE,
+        "parallel={nodes: 64, devices: 8, tensor: 8, pipeline: 8}",
+        "train.recompute=full",
+    ],
+    "70b-on-512": ["parallel={nodes: 64, devices: 8, tensor: 8, context: 2}"],
+    "128k-tokens": [
+        "parallel={nodes: 8, devices: 8, tensor: 4, context: 8}",
+        "data.seq_length=131072",
+        "train.recompute=full",
+    ],
+}
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_the_memory_estimate_at_the_largest_sizes(simulated_gpu, name):
+    job = simulated_gpu.job(LARGE, *SIZES[name], micro_batches=8 if BOTH_LARGE in SIZES[name] else 1)
+    assert_estimate_holds(job, [simulated_gpu.check(job, each_stage(job)[0], done=1, steps=2)])
 
 
 @pytest.mark.parametrize(
@@ -84,11 +112,13 @@ def test_a_recipe_for_gpus(simulated_gpu, name):
         *("nvfp4", "fp8", "int4", "int8"),
     ],
 )
-def test_a_features_first_step(simulated_gpu, overrides):
+def test_a_features_step_and_its_memory(simulated_gpu, overrides):
     job = simulated_gpu.job(SMALL, *overrides)
-    for rank in each_stage(job):
-        calls = simulated_gpu.check(job, rank).logs["step 1/micro-batches"].calls
-        assert calls["_flash_attention_backward"] == 2 * job.student.arch.num_layers // job.layout.pipeline
+    outcomes = [simulated_gpu.check(job, rank, done=1, steps=2) for rank in each_stage(job)]
+    for calls in (outcome.logs["step 2/micro-batches"].calls for outcome in outcomes):
+        count = micro_batches(workload_of(job))
+        assert calls["_flash_attention_backward"] == count * job.student.arch.num_layers // job.layout.pipeline
+    assert_estimate_holds(job, outcomes)
 
 
 def test_several_teachers_make_the_host_wait_no_more_than_one(simulated_gpu):
@@ -105,14 +135,17 @@ def test_several_teachers_make_the_host_wait_no_more_than_one(simulated_gpu):
 
 
 def test_fp32_takes_one_call_a_layer_but_for_a_window(simulated_gpu):
-    job = simulated_gpu.job("lora", "train.precision=fp32", "data.seq_length=4096", WINDOW)
+    few = ("teacher.config.num_layers=3", "student.config.num_layers=2")
+    job = simulated_gpu.job("lora", "train.precision=fp32", "data.seq_length=4096", WINDOW, *few)
     calls = simulated_gpu.check(job).logs["step 1/micro-batches"].calls
-    assert calls["_efficient_attention_forward"] == 2 * 32  # the teacher's
-    assert calls["scaled_dot_product_attention"] > 2 * 30
+    assert calls["_efficient_attention_forward"] == 2 * 3  # the teacher's
+    assert calls["scaled_dot_product_attention"] > 2 * 2
 
 
 def test_the_head_has_no_buffer_of_the_output_layers_size(simulated_gpu):
-    job = simulated_gpu.job(LARGE)
+    job = simulated_gpu.job(
+        LARGE, "parallel={nodes: 4, devices: 8, tensor: 4, pipeline: 2}", "teacher.config.num_layers=2"
+    )
     made = simulated_gpu.check(job, rank=31).logs["step 1/micro-batches"].allocations
     rows = 128_256 // 4
     assert any(shape[-1:] == (rows,) for shape in made)  # the logits

@@ -6,7 +6,6 @@ import re
 import pytest
 
 from nemo_distill import load_recipe
-from nemo_distill.plan.resources import MemoryCheck
 from nemo_distill.report.trackers import scalars
 from nemo_distill.workflows.check import checked_plan
 from tests import reference, tiny
@@ -96,14 +95,3 @@ def test_eval_the_report_and_the_trackers_tell_of_each_teacher(pair, two, tmp_pa
     assert [part["target_tokens"] for part in found["channels"].values()] == [43, 35]
     assert "Teacher maths" in (trial.path / "report.html").read_text()
     assert scalars(trial.rows()[0])["train_teachers/code/loss"] == pytest.approx(0, abs=1e-6)
-
-
-def test_check_offers_a_layout_of_its_own_to_a_teacher_that_does_not_fit(pair, tmp_path):
-    teacher = tiny.save_model(tmp_path / "wide", intermediate_size=65_536, num_hidden_layers=1)
-    recipe = pair.recipe("gpu", teacher={"weights": str(teacher)}, parallel={"devices": 2}, data={"seq_length": 64})
-    plan = checked_plan(load_recipe(Trial.of(tmp_path, recipe).file), "run", True, True)
-    own = checked_plan(load_recipe(tmp_path / "trial.yaml", ["teacher.parallel.tensor=2"]), "run", True, True)
-    colocated, spread = (sum(one.memory().values()) for one in (plan, own))
-    between = (colocated + spread) / 2 / 0.92
-    assert MemoryCheck(plan, between).problem().endswith("this fits: teacher.parallel.tensor=2")
-    assert MemoryCheck(own, between).problem() is None

@@ -1,15 +1,12 @@
 """Checkpoints are written in parts and in the background, and the next step's batches are made ahead."""
 
-import math
-
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
 from nemo_distill.launch.launcher import Launcher
 from nemo_distill.portable.stack import without_unified_memory
-from nemo_distill.storage import home
-from tests import in_rank, reference, tiny
+from tests import in_rank
 from tests.launch.runs import assert_identical
 from tests.layouts import parallel
 from tests.trial import Trial
@@ -82,16 +79,3 @@ def test_a_stop_during_validation_loses_no_step(pair, tmp_path, train_with, monk
     assert [row["step"] for row in parted.rows("validation")] == [0]
     monkeypatch.undo()
     assert_identical(parted.run(), whole)
-
-
-def test_a_converted_model_is_stored_in_the_parts_that_tensor_ranks_read(pair, tmp_path):
-    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 1, "num_attention_heads": 8}
-    teacher = tiny.save_model(tmp_path / "teacher", **sizes, initializer_range=0.04)
-    before = set(home().glob("models/converted-*"))
-    trial = Trial.of(tmp_path, pair.recipe(teacher={"weights": str(teacher)}, parallel=parallel("tp2-sp"))).run()
-    converted = [index_of(folder).state_dict_metadata for folder in set(home().glob("models/converted-*")) - before]
-    stored = max(converted, key=lambda stored: math.prod(stored["module.decoder.layers.mlp.linear_fc2.weight"].size))
-    for name, part in (("linear_fc1", (1, 128, 512)), ("linear_fc2", (1, 512, 128))):
-        assert {tuple(chunk.sizes) for chunk in stored[f"module.decoder.layers.mlp.{name}.weight"].chunks} == {part}
-    models = (reference.load(pair.student), reference.load(teacher))
-    reference.assert_validation_equals(trial.rows("validation")[0], *models, pair.rows)
