@@ -49,6 +49,7 @@ bench: .venv/peers .venv/trl
 	PYTHONPATH=.venv/trl $(BIN)/python scripts/bench/generation.py
 	$(BIN)/python scripts/bench/teachers.py
 	$(BIN)/python scripts/bench/startup.py
+	$(BIN)/python scripts/bench/streaming.py
 
 lock:
 	$(BIN)/pip install --quiet --editable '.[dev]'

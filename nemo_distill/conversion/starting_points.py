@@ -1,4 +1,4 @@
-"""Checkpoints that a run starts from: random, or derived from other weights. Each is made once, a tensor at a time."""
+"""Checkpoints that a run starts from: random, derived or converted. Each is made once, a tensor at a time."""
 
 from pathlib import Path
 
@@ -9,10 +9,16 @@ from nemo_distill.conversion.pruning import prune
 from nemo_distill.families.weights import OUTPUT
 from nemo_distill.hf.folder import HfWeights
 from nemo_distill.hf.lazy import LazyTensors
+from nemo_distill.hf.reader import read_hf
 from nemo_distill.models.gpt import whole_gpt
 from nemo_distill.specs.architecture import Architecture
 from nemo_distill.specs.labels import head_order
 from nemo_distill.specs.selection import KeptIndices
+
+
+def convert(source: HfWeights, folder: Path) -> None:
+    """For weights that ranks cannot read where they lie."""
+    nemo_files.write_weights(folder, source.arch, read_hf(source), source.key)
 
 
 def _new_head(arch: Architecture, seed: int) -> torch.Tensor:

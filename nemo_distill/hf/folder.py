@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import shlex
+import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,6 +59,11 @@ def weight_files(folder: Path, key: str) -> list[Path]:
                 raise damaged(index, key, "it has no weight_map from tensors to files")
             return [folder / file for file in sorted(set(files.values()))]
     return []
+
+
+def is_read_in_parts(file: Path) -> bool:
+    """What torch saved before 1.6 can only be loaded whole."""
+    return file.suffix == ".safetensors" or zipfile.is_zipfile(file)
 
 
 def bytes_a_weight(folder: Path, key: str) -> int:

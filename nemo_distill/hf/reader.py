@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import pickle
-import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from torch import Tensor
 from nemo_distill.errors import BadInput
 from nemo_distill.families import FAMILIES
 from nemo_distill.families.weights import EMBEDDING
-from nemo_distill.hf.folder import Header, HfWeights, damaged, read_headers, weight_files
+from nemo_distill.hf.folder import Header, HfWeights, damaged, is_read_in_parts, read_headers, weight_files
 from nemo_distill.hf.lazy import BLOCK_BYTES, LazyTensors
 from nemo_distill.hf.tensors import Place, places, stored_output
 from nemo_distill.hf.writer import SAFETENSORS_DTYPES
@@ -46,7 +45,7 @@ class _Pickled:
     """`pytorch_model.bin`, mapped while a tensor is read. A file from before torch 1.6 can only be loaded whole."""
 
     def __init__(self, path: Path, key: str) -> None:
-        self._path, self._key, self._is_mapped = path, key, zipfile.is_zipfile(path)
+        self._path, self._key, self._is_mapped = path, key, is_read_in_parts(path)
         self._tensors: dict[str, Tensor] = {}
         self.headers = {
             name: Header(tuple(tensor.shape), SAFETENSORS_DTYPES.get(tensor.dtype, str(tensor.dtype)))

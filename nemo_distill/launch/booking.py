@@ -1,6 +1,7 @@
 """The CPUs and memory that a job asks for. On Slurm's defaults, a rank would get one core."""
 
 import math
+import os
 import re
 import sys
 
@@ -19,7 +20,10 @@ _RESERVED = 0.05  # of a node's memory, which sites keep for the system
 
 def _nodes(recipe: Recipe) -> set[slurm.Node]:
     """The kinds that the job may get."""
-    partition = given_options(recipe).get("partition") or recipe.slurm.partition
+    given = given_options(recipe)
+    if "clusters" in given or "SBATCH_CLUSTERS" in os.environ:  # `sinfo` would tell of this one.
+        return set()
+    partition = os.environ.get("SBATCH_PARTITION") or given.get("partition") or recipe.slurm.partition
     kinds = slurm.nodes_of(str(partition) if partition else None)
     if recipe.train.accelerator == "cpu":
         return kinds

@@ -14,6 +14,7 @@ class Entrypoint(enum.StrEnum):
     TRAIN_TWINS = "nemo_distill.verify.ranks:train_each"
     # These run in one CPU process.
     CHECK_WEIGHTS = "nemo_distill.hf.reader:check_weights"
+    CONVERT = "nemo_distill.conversion.starting_points:convert"
     INITIALISE = "nemo_distill.conversion.starting_points:initialise"
     DERIVE = "nemo_distill.conversion.starting_points:derive"
     EXPORT = "nemo_distill.conversion.exporting:export_student"

@@ -1,10 +1,11 @@
 """A task other than the first: it starts the ranks that the leader asks for, and passes their messages on."""
 
+import os
 from multiprocessing.connection import Connection, wait
 
 from nemo_distill.errors import RankLost
 from nemo_distill.launch.local import LocalRanks
-from nemo_distill.launch.messages import Call, Shutdown, Started, StopRequested
+from nemo_distill.launch.messages import Call, LookFor, Shutdown, Started, StopRequested
 from nemo_distill.launch.rendezvous import join_leader
 from nemo_distill.launch.stopping import on_stop_signal
 from nemo_distill.launch.tasks import Task
@@ -27,6 +28,8 @@ def _obey(task: Task, leader: Connection) -> Shutdown:
                             ranks.ask_to_stop()
                         elif isinstance(order, Call):
                             ranks = LocalRanks(order, task)
+                        elif isinstance(order, LookFor):
+                            leader.send(LookFor([file for file in order.files if not os.path.exists(file)]))
                         elif order is None:  # The call is over.
                             if ranks:
                                 ranks.close()

@@ -14,7 +14,17 @@ from nemo_distill.errors import DistillError, RankLost, RunFailed, Stopped
 from nemo_distill.launch import rendezvous
 from nemo_distill.launch.follower import follow
 from nemo_distill.launch.local import LocalRanks
-from nemo_distill.launch.messages import Alive, Call, Failed, Finished, Notice, Shutdown, Started, StopRequested
+from nemo_distill.launch.messages import (
+    Alive,
+    Call,
+    Failed,
+    Finished,
+    LookFor,
+    Notice,
+    Shutdown,
+    Started,
+    StopRequested,
+)
 from nemo_distill.launch.stopping import Interrupted, on_stop_signal, stop_at_once, stoppable
 from nemo_distill.launch.tasks import Task, this_task
 from nemo_distill.launch.watch import Watch
@@ -55,6 +65,20 @@ class Launcher:
                     with contextlib.suppress(EOFError, OSError):
                         while connection.poll(60) and connection.recv() is not None:
                             pass
+
+    def all_nodes_have(self, files: list[Path]) -> bool:
+        """Between two calls."""
+        self._tell(LookFor(files))
+        lacking = []
+        for number, connection in self.followers.items():
+            try:
+                while not isinstance(answer := connection.recv(), LookFor):
+                    if isinstance(answer, StopRequested):
+                        stop_at_once()
+            except (EOFError, OSError):
+                raise RankLost(f"task {number} was killed; the same command goes on from the last checkpoint") from None
+            lacking += answer.files
+        return not lacking
 
     def _tell(self, order: object) -> None:
         for connection in self.followers.values():

@@ -77,6 +77,13 @@ class StopRequested:
 
 
 @dataclasses.dataclass(frozen=True)
+class LookFor:
+    """The leader asks whether a follower's node has these files, and is told those that it lacks."""
+
+    files: list[Path]
+
+
+@dataclasses.dataclass(frozen=True)
 class Shutdown:
     """The leader's last message: how the command ended, if not well."""
 

@@ -197,7 +197,10 @@ def script(
     paragraphs = [
         ["#!/bin/bash", *(_directive(name, value) for name, value in options.items())],
         ["set -e", *_exports(recipe, order), *([f"export {RankLost.CODE_VARIABLE}={_LOST}"] if failures else [])],
-        recipe.slurm.setup,
+        # A line that is written for the job with GPUs, such as nvidia-smi, may fail in one without.
+        ["set +e", *recipe.slurm.setup, "set -e"]
+        if command == "prepare" and recipe.slurm.setup
+        else recipe.slurm.setup,
         [
             "# scancel sends TERM to this shell too. The tasks then save, and the job is not requeued.",
             "cancelled= status=0",

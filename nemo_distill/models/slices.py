@@ -95,7 +95,7 @@ def read_once(entries: Iterable[Any], source: Source) -> None:
     experts, tensor = parallel_state.get_expert_data_parallel_group(), parallel_state.get_tensor_model_parallel_group()
     sizes = {group: [0] * group.size() for group in (dense, experts)}
     readers = []
-    for entry in entries:
+    for entry in sorted(entries, key=lambda entry: -entry.data.numel()):  # so that the readers end up even
         group = dense if getattr(entry.data, "allreduce", True) else experts
         reader = sizes[group].index(min(sizes[group]))
         sizes[group][reader] += entry.data.numel()

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from nemo_distill.launch.hardware import gpus
-from nemo_distill.plan.constraints import LayoutConstraints, layout_overrides
+from nemo_distill.plan.constraints import LayoutConstraints, layout_overrides, model_problems
 from nemo_distill.plan.duration import hours_of
 from nemo_distill.plan.host import least_host_memory
 from nemo_distill.plan.memory import Stage, weight_bytes
@@ -19,6 +19,7 @@ from nemo_distill.plan.speed import StepTime
 from nemo_distill.plan.workload import Workload, peak_of
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.teacher import Cache, TeacherParallel
+from nemo_distill.specs.architecture import Architecture
 from nemo_distill.specs.layout import Layout
 
 GPUS_A_NODE = 8
@@ -84,9 +85,11 @@ class Chooser:
     efficiency: float
     filled: float = _FILLED
 
-    @functools.cached_property
-    def _own_models(self) -> dict[str, object]:
-        return {owner: arch for owner, arch in self.work.constraints.models.items() if owner == "student"}
+    def _student(self, layout: Layout) -> dict[str, Architecture]:
+        """Of a budget's shapes, the largest that suits the layout."""
+        suiting = (arch for arch in self.work.shapes if not next(model_problems(layout, "student", arch), None))
+        student = next(suiting, self.work.constraints.models.get("student"))
+        return {"student": student} if student else {}
 
     @functools.cached_property
     def _recipes(self) -> list[list[Recipe]]:
@@ -123,7 +126,7 @@ class Chooser:
 
     def _workload(self, layout: Layout, teachers: list[TeacherSpec], recipe: Recipe) -> Workload:
         live = [one for one in teachers if not self._is_read(one)]
-        constraints = LayoutConstraints.of(self._own_models, live, recipe, self.work.constraints.trains)  # type: ignore[arg-type]
+        constraints = LayoutConstraints.of(self._student(layout), live, recipe, self.work.constraints.trains)
         to_cache = tuple(one for one in teachers if self._is_read(one) and self._runs(one))
         return dataclasses.replace(self.work, constraints=constraints, layout=layout, to_cache=to_cache)
 
@@ -132,7 +135,11 @@ class Chooser:
         if hours[0] is None:
             return None, StepTime(work, self.efficiency).seconds().total
         total = sum(filter(None, hours))
-        return (total if all(hours) else None), total
+        return (total if None not in hours else None), total
+
+    def _suits_student(self, layout: Layout) -> bool:
+        alone = LayoutConstraints(self._student(layout), self._recipes[0][0], self.work.constraints.trains)
+        return not alone.problem(dataclasses.replace(layout, expert=1))
 
     def _holds_weights(self, layout: Layout, teachers: list[TeacherSpec]) -> bool:
         """A quick way to drop most layouts of a large teacher."""
@@ -174,19 +181,19 @@ class Chooser:
         for name in ("micro_batch_size", "recompute"):
             if (value := getattr(work.recipe.train, name)) != getattr(given.train, name):
                 found.append(f"train.{name}={value}")
-        is_here = layout.nodes == 1 and not is_for_elsewhere(given)
-        lacks_gpus = layout.accelerator == "gpu" and is_here and layout.devices > gpus().count
+        parallel = given.parallel.model_copy(update={"nodes": layout.nodes})
+        lacks_gpus = layout.accelerator == "gpu" and layout.devices > gpus().count
+        lacks_gpus = lacks_gpus and not is_for_elsewhere(given.model_copy(update={"parallel": parallel}))
         return found + (["train.accelerator=gpu"] if lacks_gpus else [])
 
     def ranked(self, size: Layout) -> Iterator[Choice]:
         """On the nodes and devices of `size`: the best choice for each division of the ranks, the fastest first."""
         archs = [*self.work.constraints.models.values(), *(one.arch for one in self.teachers if one.runs_on_megatron)]
         layouts = _layouts(self.work, size, math.gcd(*(arch.num_moe_experts or 0 for arch in archs)) or 1)
-        students = LayoutConstraints.of(self._own_models, [], self._recipes[0][0], self.work.constraints.trains)  # type: ignore[arg-type]
         divisions = [
             (layout, teachers)
             for layout in layouts
-            if not students.problem(dataclasses.replace(layout, expert=1))
+            if self._suits_student(layout)
             for teachers in self._teachers_layouts(layout)
             if self._holds_weights(layout, teachers)
         ]

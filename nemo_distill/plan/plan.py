@@ -190,6 +190,9 @@ def _bare_workload(
         decoded=_decoded(recipe, Survey.unknown(), command, by),
         uncut=models.student.source_arch if measures else None,
         amount=Amount(recipe.train.steps),
+        shapes=tuple(
+            sorted((one.arch for one in models.student.candidates if trains), key=lambda arch: -arch.parameters)
+        ),
         to_cache=tuple(one for one in models.teachers if trains and one.is_live and is_yet_to_cache(one)),
     ), resize
 
@@ -277,7 +280,7 @@ def make_plan(
     if maker.keeps_prompts:
         require_prompts(survey, command)
     teacher = TeacherSpec() if generates else choose_teacher(recipe, models, survey)
-    if constraints.trains and recipe.train.best in _NEED_A_TEACHER and not teacher.has_logits:
+    if constraints.trains and survey.columns and recipe.train.best in _NEED_A_TEACHER and not teacher.has_logits:
         raise BadInput(f"train.best={recipe.train.best} needs a teacher; give one, or name another metric")
     steps, train, corpus = recipe.train.steps, recipe.train, survey.corpus
     short = _short_steps(RunFolder.of(recipe), corpus, recipe.copies) if constraints.trains else []

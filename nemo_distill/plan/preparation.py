@@ -11,6 +11,8 @@ from nemo_distill.plan import shared_models
 from nemo_distill.plan.specs import ModelSpec, TeacherSpec
 from nemo_distill.plan.weights import Weights
 from nemo_distill.recipe import Recipe
+from nemo_distill.runs.continuation import has_progress
+from nemo_distill.runs.folder import RunFolder
 from nemo_distill.shared import is_whole
 from nemo_distill.specs.selection import select
 from nemo_distill.storage import in_units, undigested
@@ -76,7 +78,8 @@ class Preparation:
         if weights and not weights.is_on_hub and (weights.lack or undigested(weights.files)):
             return False
         if prune and prune.measures:
-            return bool(corpus and shared_models.pruning_folder(recipe, student, corpus).exists())
+            is_measured = corpus and shared_models.pruning_folder(recipe, student, corpus).exists()
+            return bool(is_measured) or has_progress(RunFolder.of(recipe))
         kept = select(student.source_arch, prune, None) if prune and student.source_arch else None
         return is_whole(shared_models.start_folder(student, recipe.seed, kept), trusts_unsealed=True)
 

@@ -22,11 +22,15 @@ def shared_folder(kind: str, *identity: object) -> Path:
     return home() / "models" / f"{kind}-{digest(FORMAT, described)}"
 
 
+def converted_folder(weights: Weights) -> Path:
+    return shared_folder("converted", weights.fingerprint(), weights.arch)
+
+
 def converted_copy(weights: Weights) -> Path | None:
     """The one that an earlier release made of a hub model, if that model's own files are no longer at hand."""
     if not weights.is_on_hub or has_weights(weights.location, weights.key):
         return None
-    folder = shared_folder("converted", weights.fingerprint(), weights.arch)
+    folder = converted_folder(weights)
     return folder if is_whole(folder, trusts_unsealed=True) else None
 
 

@@ -40,6 +40,8 @@ class Workload:
     amount: Amount = Amount()
     to_cache: tuple[TeacherSpec, ...] = ()
     """The teachers whose caches must be filled before a run."""
+    shapes: tuple[Architecture, ...] = ()
+    """Those that a budget allows the student, the largest first."""
 
     @property
     def recipe(self) -> Recipe:

@@ -218,7 +218,6 @@ def generate(recipe: Recipe, order: Generate) -> None:
         with Display(console()) as display:
             ctx = CommandContext(launcher, display)
             plan = ctx.plan(recipe, "generate", order.by)
-            ctx.require_resources(plan)
             ctx.warn(plan.warnings)
             writer = _Writer(plan, Scorer(recipe.eval.score or "") if order.keep == "correct" else None)
             with locked(folder.path / ".lock", f"another process is writing {order.to}; wait for it"):

@@ -33,7 +33,7 @@ def _make_models(recipe: Recipe, teachers: list[TeacherSpec], student: ModelSpec
             teacher.pretrained.folders()
     for model in (*(teacher.model for teacher in teachers if teacher.runs_on_megatron), student):
         if model and model.weights:
-            starting.at_hand(model.weights, ctx)
+            starting.for_ranks(model.weights, ctx)
     for stored in filter(None, (*(teacher.stored for teacher in teachers), student.weights if student else None)):
         ctx.display.doing(f"Taking the digest of {stored.location}")
         stored.fingerprint()

@@ -5,7 +5,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from nemo_distill.hf.folder import HfWeights
+from nemo_distill.hf.folder import HfWeights, is_read_in_parts, weight_files
 from nemo_distill.hf.tensors import require_whole
 from nemo_distill.hub import has_weights, local_folder
 from nemo_distill.launch.entrypoints import Entrypoint
@@ -42,9 +42,23 @@ def at_hand(weights: Weights, ctx: CommandContext) -> Path | HfWeights:
     return stored
 
 
+def for_ranks(weights: Weights, ctx: CommandContext) -> Path | HfWeights:
+    """`at_hand`, or a copy in the home folder of what a node lacks, or of what cannot be read in parts."""
+    if isinstance(stored := at_hand(weights, ctx), Path):
+        return stored
+    files = weight_files(stored.folder, stored.key)
+    if all(map(is_read_in_parts, files)) and ctx.launcher.all_nodes_have(files):
+        return stored
+    label = f"Converting {weights.location}, as not all ranks can read their slices of it"
+    return _shared(
+        shared_models.converted_folder(weights),
+        functools.partial(ctx.run_single_process, label, Entrypoint.CONVERT, stored),
+    )
+
+
 def loaded(model: ModelSpec, ctx: CommandContext) -> ModelCheckpoint:
     assert model.weights
-    return ModelCheckpoint(model.source_arch or model.arch, at_hand(model.weights, ctx), model.weights.key)
+    return ModelCheckpoint(model.source_arch or model.arch, for_ranks(model.weights, ctx), model.weights.key)
 
 
 def ready(teacher: TeacherSpec, use: ServerUse, ctx: CommandContext) -> TeacherSpec:
@@ -98,7 +112,7 @@ def student_start(
 ) -> Path | HfWeights:
     seed, weights = recipe.seed, student.weights
     if weights and not shared_models.has_own_start(recipe, student):
-        return at_hand(weights, ctx)
+        return for_ranks(weights, ctx)
 
     def make(draft: Path) -> None:
         if weights:

@@ -141,7 +141,11 @@ def _submit_preparation(job: _Job, plan: Plan) -> str | None:
     except BadInput as error:
         warn(f"{error}\nslurm.prepare_options sets that job's options.", stderr=True)
         return None
-    print(f"Submitted job {number}, without GPUs, for {listing(plan.preparation.slow_tasks())}", file=sys.stderr)
+    tasks = listing(plan.preparation.slow_tasks())
+    print(
+        f"Submitted job {number}, without GPUs, for {tasks}. Where no such job starts, give --no-prepare.",
+        file=sys.stderr,
+    )
     return number
 
 

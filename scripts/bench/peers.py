@@ -20,9 +20,8 @@ from nemo.collections import llm
 from nemo.collections.llm.gpt.model import base
 from torch.nn.utils.rnn import pad_sequence
 
-from nemo_distill.conversion import nemo_files
+from nemo_distill.conversion import nemo_files, starting_points
 from nemo_distill.hf.folder import HfWeights
-from nemo_distill.hf.reader import read_hf
 from nemo_distill.hf.reading import read_architecture
 from nemo_distill.launch.rank import open_store
 from nemo_distill.portable.documents import Documents
@@ -60,7 +59,7 @@ def gpu_name() -> str:
 def as_nemo(source: Path, to: Path, precision: str) -> None:
     """A Hugging Face folder as the checkpoint that `llm.distill` takes."""
     arch, dtype = read_architecture(source, "model"), torch.bfloat16 if precision == "bf16" else torch.float32
-    nemo_files.write_weights(to, arch, read_hf(HfWeights(source, arch, "model")), "model")
+    starting_points.convert(HfWeights(source, arch, "model"), to)
     arch = arch.changed(other={"cross_entropy_loss_fusion": False})  # It would round gradients to bf16.
     nemo_files.write_context(to, arch, dtype, transformers.AutoTokenizer.from_pretrained(source))
 
@@ -82,7 +81,7 @@ class _StockCall(PackedSelfAttention):
         return output.view(count, length, -1).transpose(0, 1).contiguous(), bias
 
 
-def _our_layers(config: Any, **_: Any) -> Any:
+def our_layers(config: Any, **_: Any) -> Any:
     config.bias_activation_fusion = config.gradient_accumulation_fusion = True
     config.arch = LLAMA  # Our layers ask it for windows, RoPE and norms alone.
     block = block_spec(config)
@@ -165,7 +164,7 @@ def nemo_distill(
     def layers(config: Any, **_: Any) -> Any:
         config.use_cpu_initialization = not on_gpu
         config.bias_activation_fusion = config.bias_dropout_fusion = config.masked_softmax_fusion = False
-        return _our_layers(config) if same_layers else stock(config)
+        return our_layers(config) if same_layers else stock(config)
 
     if not has_transformer_engine():
         base.local_layer_spec = layers

@@ -5,10 +5,12 @@ import os
 import signal
 import subprocess
 import sys
+import types
 
 import pytest
 
 from nemo_distill import BadInput, RunFailed, Stopped
+from nemo_distill.launch import follower
 from nemo_distill.launch.follower import follow
 from nemo_distill.launch.tasks import this_task
 from tests.launch.processes import meanwhile, ranks_of, steps_done, while_training
@@ -61,6 +63,19 @@ def test_a_rank_killed_on_another_node_stops_all_and_shows_once(pair, tmp_path, 
     [message] = capsys.readouterr().err.splitlines()
     assert "rank 1 was killed" in message
     assert not ranks_of(trial)
+
+
+def test_weights_that_another_node_lacks_get_a_copy_in_the_shared_home(
+    pair, two_ranks, tmp_path, second_task, monkeypatch
+):
+    monkeypatch.setenv("NEMO_DISTILL_HOME", str(tmp_path / "home"))
+    sees = types.SimpleNamespace(exists=lambda file: file.parent != pair.teacher)
+    monkeypatch.setattr(follower, "os", types.SimpleNamespace(path=sees))
+    trial = Trial.of(tmp_path, recipe_of(pair, 1))
+    with meanwhile(lambda: trial.command("run")) as codes:
+        follow(second_task, 600)
+    assert codes == [0] and len(list(tmp_path.glob("home/models/converted-*"))) == 1
+    assert trial.rows()[0]["loss"] == two_ranks.rows()[0]["loss"]
 
 
 def test_tasks_that_contradict_the_recipe_are_refused(pair, tmp_path, second_task, capsys):

@@ -62,6 +62,7 @@ def test_the_shipped_70b_recipe_has_the_planners_choice_without_weights_or_data(
         (LARGE, ["parallel.sequence=false", "parallel.pipeline=3", *ONE_PASS], 16),
         ("qwen25-72b-to-15b", ["hardware.gpu=a100-40gb", "parallel.devices=null"], 8),
         ("minitron-llama31-8b-to-4b", ["train.steps=1"], 4),
+        (LARGE, ["hardware=null", "slurm=null", "student.lora.rank=8", "data.seq_length=2048"], 8),
     ],
 )
 def test_each_layout_of_a_plan_passes_check_with_its_figures(tmp_path, monkeypatch, capsys, name, given, gpus):
@@ -71,6 +72,13 @@ def test_each_layout_of_a_plan_passes_check_with_its_figures(tmp_path, monkeypat
         assert f"{gpus} GPU ranks" in shown
         assert gib(shown, "Memory of a rank") == pytest.approx(layout["gpu_gib"], abs=0.06)
         assert gib(shown, "Memory of a node") == pytest.approx(layout["host_gib"], abs=0.06)
+
+
+def test_a_budget_is_planned_with_a_shape_that_suits_each_layout(tmp_path, monkeypatch, capsys):
+    trial = shipped(tmp_path, monkeypatch, "minitron-llama31-8b-to-4b")
+    given = ["student.prune={parameters: 7B, num_layers: 32, hidden_size: 4096}", "parallel.tensor=1"]
+    layouts = [one["overrides"] for one in planned(trial, capsys, *given)["layouts"]]
+    checked(trial, capsys, *given, *next(one for one in layouts if "parallel.tensor=4" in one))
 
 
 def test_whatever_a_refusal_offers_passes(large, capsys):
