@@ -48,15 +48,15 @@ touch "$running\""""
 
 _RETRY = """\
 # {lost} means "a node or a rank was lost", and a code above 128 that a task was killed.
-if [ "$status" = {lost} ] || [ "$status" -gt 128 ]; then
-    if [ -z "$cancelled" ]; then
-        count_failure
-        echo "A node or a rank was lost. The job is requeued, and goes on from what was saved." >&2
-        scontrol requeue "$SLURM_JOB_ID"
-    fi
+if [ -z "$cancelled" ] && {{ [ "$status" = {lost} ] || [ "$status" -gt 128 ]; }}; then
+    count_failure
+    echo "A node or a rank was lost. The job is requeued, and goes on from what was saved." >&2
+    scontrol requeue "$SLURM_JOB_ID"
     exit 1
 fi
-rm -f "$running\""""
+if [ "$status" = {lost} ]; then exit 1; fi
+# Slurm sends TERM for a failed node too.
+if [ -z "$cancelled" ] || [ -z "$(sinfo -h -n "$SLURM_JOB_NODELIST" -t down -o %N)" ]; then rm -f "$running"; fi"""
 
 _WITHOUT_SERVER = """\
 # Without its teacher's server, the job would be requeued for ever, and hold its nodes each time.

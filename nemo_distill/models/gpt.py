@@ -164,4 +164,5 @@ def whole_gpt(arch: Architecture, dtype: torch.dtype, initialise: bool = False) 
         torch.distributed.init_process_group("gloo", store=open_store(), rank=0, world_size=1)
         parallel_state.initialize_model_parallel()
     assert arch.vocab_size
-    return build_gpt(rank_config(arch, dtype, Layout("cpu"), arch.vocab_size, initialise), on_meta=True)
+    gpt = build_gpt(rank_config(arch, dtype, Layout("cpu"), arch.vocab_size, initialise), on_meta=True)
+    return gpt.to(dtype)  # Megatron leaves learned positions in fp32.

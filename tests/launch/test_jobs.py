@@ -125,6 +125,7 @@ def test_a_job_that_loses_a_node_or_a_task_starts_again_a_bounded_number_of_time
 
     def lose_a_node():
         slurm.ask("scontrol", "update", "nodename=n2", "state=down", "reason=test")
+        state_after_running(slurm, job)
         slurm.ask("scontrol", "update", "nodename=n2", "state=resume")
 
     def kill_the_tasks():

@@ -12,7 +12,8 @@ from nemo_distill import Recipe
 from nemo_distill.cli import main
 from nemo_distill.launch.launcher import Launcher
 from nemo_distill.storage import home
-from nemo_distill.verify.cases import case_of
+from nemo_distill.verify.cases import case_of, machine_cases
+from nemo_distill.verify.twins import layout_of
 from nemo_distill.workflows import verify as workflow
 from tests import in_rank, tiny
 from tests.layouts import parallel
@@ -57,18 +58,23 @@ def _changed(on_ranks, change):
     return call
 
 
+def test_without_a_recipe_the_cases_cover_each_way_to_split(tmp_path):
+    cases = list(machine_cases(tmp_path, ["train.accelerator=cpu"], Launcher(tmp_path), "cpu"))
+    splits = {layout_of(case).splits for case in cases}
+    assert splits >= {"data 2", "tensor 2", "pipeline 2", "pipeline 2, virtual_pipeline 2", "context 2", "expert 2"}
+
+
 def test_without_a_recipe_each_layout_passes(accelerator, capsys):
-    assert main(["verify", f"train.accelerator={accelerator}", "--json"]) == 0
+    """On CPU, one rank runs the cases with features of their own. The tests below have twins on two."""
+    ranks = ["parallel.devices=1"] * (accelerator == "cpu")
+    assert main(["verify", f"train.accelerator={accelerator}", *ranks, "--json"]) == 0
     shown = capsys.readouterr()
     result = json.loads(shown.out)
     assert (result["passed"], result["accelerator"]) == (True, accelerator)
     assert f"Layers: {result['layers']}\n" in shown.err
     assert all(check["passed"] and check["error"] <= check["limit"] for check in result["checks"])
     names = " ".join(check["name"] for check in result["checks"])
-    splits = ("data 2", "tensor 2", "pipeline 2", "virtual_pipeline 2", "context 2", "expert 2") * (
-        accelerator == "cpu"
-    )
-    assert all(word in names for word in (*splits, "LoRA", "fp32: gradients", "bf16: gradients", "dropout"))
+    assert all(word in names for word in ("LoRA", "experts", "fp32: gradients", "bf16: gradients", "dropout"))
     assert not list(home().glob("verify-*"))
 
 
