@@ -1,5 +1,6 @@
 """A model's tensors as a mapping that holds none of them, so that a model of any size passes through one process."""
 
+import ctypes
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
@@ -16,7 +17,10 @@ class LazyTensors(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         self._names[name]
-        return self._make(name)
+        tensor = self._make(name)
+        if tensor.nbytes > BLOCK_BYTES:  # What earlier ones have left in the heap would add up over the layers.
+            ctypes.CDLL(None).malloc_trim(0)
+        return tensor
 
     def __contains__(self, name: object) -> bool:
         return name in self._names

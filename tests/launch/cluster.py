@@ -77,7 +77,7 @@ class Cluster:
             SchedulerParameters="batch_sched_delay=0,sched_interval=1",
             MessageTimeout=60,
             KillWait=120,
-            ReturnToService=2,
+            ReturnToService=1,
             GresTypes="gpu",
             AccountingStorageType="accounting_storage/slurmdbd",
             AccountingStorageHost="127.0.0.1",

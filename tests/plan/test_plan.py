@@ -62,7 +62,7 @@ def test_the_shipped_70b_recipe_has_the_planners_choice_without_weights_or_data(
         (LARGE, ["parallel.sequence=false", "parallel.pipeline=3", *ONE_PASS], 16),
         ("qwen25-72b-to-15b", ["hardware.gpu=a100-40gb", "parallel.devices=null"], 8),
         ("minitron-llama31-8b-to-4b", ["train.steps=1"], 4),
-        (LARGE, ["hardware=null", "slurm=null", "student.lora.rank=8", "data.seq_length=2048"], 8),
+        (LARGE, ["hardware=null", "slurm=null", "student.lora.rank=8", "data.seq_length=2048", *ONE_PASS], 8),
     ],
 )
 def test_each_layout_of_a_plan_passes_check_with_its_figures(tmp_path, monkeypatch, capsys, name, given, gpus):
@@ -78,7 +78,9 @@ def test_a_budget_is_planned_with_a_shape_that_suits_each_layout(tmp_path, monke
     trial = shipped(tmp_path, monkeypatch, "minitron-llama31-8b-to-4b")
     given = ["student.prune={parameters: 7B, num_layers: 32, hidden_size: 4096}", "parallel.tensor=1"]
     layouts = [one["overrides"] for one in planned(trial, capsys, *given)["layouts"]]
-    checked(trial, capsys, *given, *next(one for one in layouts if "parallel.tensor=4" in one))
+    split = next(one for one in layouts if "parallel.tensor=2" in one)
+    shown = [checked(trial, capsys, *given, *one) for one in (layouts[0], split)]
+    assert len({re.search("the largest has .*", text)[0] for text in shown}) == 2
 
 
 def test_whatever_a_refusal_offers_passes(large, capsys):

@@ -61,7 +61,8 @@ def _changed(on_ranks, change):
 def test_without_a_recipe_the_cases_cover_each_way_to_split(tmp_path):
     cases = list(machine_cases(tmp_path, ["train.accelerator=cpu"], Launcher(tmp_path), "cpu"))
     splits = {layout_of(case).splits for case in cases}
-    assert splits >= {"data 2", "tensor 2", "pipeline 2", "pipeline 2, virtual_pipeline 2", "context 2", "expert 2"}
+    assert splits >= {"data 2", "tensor 2", "pipeline 2", "pipeline 2, virtual_pipeline 2", "context 2"}
+    assert "data 2, expert 2" in splits
 
 
 def test_without_a_recipe_each_layout_passes(accelerator, capsys):
