@@ -13,25 +13,23 @@ from nemo_distill.data.scores import Scorer
 from nemo_distill.data.survey import Survey
 from nemo_distill.errors import BadInput
 from nemo_distill.families import nemo_warnings
-from nemo_distill.hf.config import export_warnings, hf_config
+from nemo_distill.hf.config import export_warnings
 from nemo_distill.launch.launcher import Launcher
-from nemo_distill.launch.tasks import Task
+from nemo_distill.plan.commands import bare_workload, teachers_of, with_data
 from nemo_distill.plan.constraints import LayoutConstraints
 from nemo_distill.plan.fitting import Fitting
 from nemo_distill.plan.generation import for_generate, require_prompts
 from nemo_distill.plan.job import Job
-from nemo_distill.plan.machine import Machine
-from nemo_distill.plan.memory import Decoded
 from nemo_distill.plan.models import ResolvedModels, resolve_models
-from nemo_distill.plan.placement import accelerator_for, wanted_layout, with_precision
+from nemo_distill.plan.placement import accelerator_for, with_precision
 from nemo_distill.plan.preparation import Preparation
 from nemo_distill.plan.questions import choose_questions
 from nemo_distill.plan.schedule import learning_rate
 from nemo_distill.plan.servers import ServerUse
 from nemo_distill.plan.specs import ModelCheckpoint, TeacherSpec, as_one
-from nemo_distill.plan.teacher import choose_teacher, for_teacher_alone, is_yet_to_cache, live_teachers, teacher_cache
+from nemo_distill.plan.teacher import choose_teacher, for_teacher_alone, teacher_cache
 from nemo_distill.plan.template_date import with_template_date
-from nemo_distill.plan.workload import Amount, Workload
+from nemo_distill.plan.workload import Workload
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.data import Data
 from nemo_distill.runs.continuation import has_progress
@@ -73,7 +71,7 @@ class Plan:
 
     @property
     def fitting(self) -> Fitting:
-        return Fitting(self.workload, _teachers_of(self.models, self.constraints))
+        return Fitting(self.workload, teachers_of(self.models, self.constraints))
 
     @property
     def passes(self) -> list[float | None]:
@@ -146,71 +144,6 @@ class Plan:
         return Job(self.recipe, layout or self.layout, self.corpus, self.models.vocab_size, model).without_learning()
 
 
-def _constraints(recipe: Recipe, models: ResolvedModels, command: str, by: str) -> LayoutConstraints:
-    if command == "generate" and by == "student":
-        return LayoutConstraints({by: models.student.arch}, recipe, trains=False)
-    if command == "generate":
-        return LayoutConstraints.of({}, models.teachers, recipe, trains=False)
-    if command == "cache":
-        if not (cached := [teacher for teacher in models.teachers if teacher.section.cache]):
-            key = models.teachers[0].key if models.teachers else "teacher"
-            raise BadInput(f"{key}.cache.path is required by `cache`; set it to a new folder")
-        return LayoutConstraints.of({}, cached, recipe, trains=False)
-    if recipe.export.hf:
-        hf_config(models.student.arch, recipe.task)
-    return LayoutConstraints.of({"student": models.student.arch}, live_teachers(models), recipe)
-
-
-def _teachers_of(models: ResolvedModels, constraints: LayoutConstraints) -> list[TeacherSpec]:
-    """Those that the command runs, or reads the caches of."""
-    names = {teacher.name for teacher in constraints.apart} | ({""} if "teacher" in constraints.models else set())
-    return [teacher for teacher in models.teachers if constraints.trains or teacher.name in names]
-
-
-def _decoded(recipe: Recipe, survey: Survey, command: str, by: str) -> dict[str, Decoded]:
-    judged = recipe.eval.rows if recipe.eval.score else recipe.shown_samples
-    own = max(recipe.train.global_batch_size, recipe.eval.rows) if recipe.train.on_policy else 0
-    counts = {"student": max(own, judged), "teacher": judged} if command == "run" else {}
-    counts |= {by: (survey.sequences or 2**31) * recipe.sampling.samples} if command == "generate" else {}
-    longest = (survey.corpus and survey.corpus.longest_prompt) or recipe.data.seq_length
-    longest = longest if survey.columns["teacher_prompt"] else min(longest, recipe.data.seq_length)
-    return {owner: Decoded(count, longest + recipe.sampling.max_new_tokens) for owner, count in counts.items() if count}
-
-
-def _bare_workload(
-    recipe: Recipe, models: ResolvedModels, command: str, by: str, task: Task | None, elsewhere: bool
-) -> tuple[Workload, bool]:
-    """As far as it is known before the data is looked at, and whether its devices are just the least that it needs."""
-    constraints = _constraints(recipe, models, command, by)
-    layout, resize = wanted_layout(constraints, task, elsewhere)
-    prune, trains = recipe.student.prune, constraints.trains
-    measures = trains and prune and prune.measures and not has_progress(RunFolder.of(recipe))
-    return Workload(
-        *(constraints, layout, Machine.of(recipe, layout.accelerator, elsewhere), command),
-        decoded=_decoded(recipe, Survey.unknown(), command, by),
-        uncut=models.student.source_arch if measures else None,
-        amount=Amount(recipe.train.steps),
-        shapes=tuple(
-            sorted((one.arch for one in models.student.candidates if trains), key=lambda arch: -arch.parameters)
-        ),
-        to_cache=tuple(one for one in models.teachers if trains and one.is_live and is_yet_to_cache(one)),
-    ), resize
-
-
-def _preparation(recipe: Recipe, models: ResolvedModels, work: Workload, survey: Survey) -> Preparation:
-    """Once there is a checkpoint, only LoRA loads the student's weights again."""
-    trains, teachers = work.constraints.trains, _teachers_of(models, work.constraints)
-    loaded = [one for one in teachers if not (trains and one.section.cache) or is_yet_to_cache(one)]
-    starts = "student" in work.constraints.models and (recipe.student.lora or not has_progress(RunFolder.of(recipe)))
-    return Preparation.of(recipe, loaded, models.student if starts else None, survey)
-
-
-def _amount(recipe: Recipe, survey: Survey, steps: int | None) -> Amount:
-    tokens = survey.sequence_tokens
-    tokens = tokens and min(tokens + recipe.train.on_policy * recipe.sampling.max_new_tokens, recipe.data.seq_length)
-    return Amount(steps, survey.sequences, tokens, survey.validation_sequences)
-
-
 def _resolved(given: Recipe, models: ResolvedModels, layout: Layout, teacher: TeacherSpec, steps: int | None) -> Recipe:
     recipe, folder = given.model_copy(deep=True), RunFolder.of(given)
     train, optim = recipe.train, recipe.optim
@@ -272,10 +205,10 @@ def make_plan(
         Scorer(recipe.eval.score)
     models = resolve_models(recipe, launcher, command == "cache" or (generates and by == "teacher"), may_lack)
     recipe = with_precision(with_template_date(recipe, row_maker(recipe, models)), accelerator_for(recipe, elsewhere))
-    work, resize = _bare_workload(recipe, models, command, by, launcher.task, elsewhere)
+    work, resize = bare_workload(recipe, models, command, by, launcher.task, elsewhere)
     constraints, layout = work.constraints, work.layout
     if not any_layout:
-        Fitting(work, _teachers_of(models, constraints)).require_layout(resize)
+        Fitting(work, teachers_of(models, constraints)).require_layout(resize)
     survey = look_at_data(recipe.data, maker := row_maker(recipe, models, command))
     if maker.keeps_prompts:
         require_prompts(survey, command)
@@ -288,8 +221,6 @@ def make_plan(
         sequences = corpus.sequences_in(train.epochs) if corpus else round(train.epochs * survey.sequences)
         steps = ceil_div(sequences * recipe.copies + sum(count for _, count in short), train.global_batch_size)
     questions = choose_questions(recipe, corpus, maker, recipe.shown_samples) if corpus and constraints.trains else []
-    preparation = _preparation(recipe, models, work, survey)
-    known = {"decoded": _decoded(recipe, survey, command, by), "amount": _amount(recipe, survey, steps)}
-    work = dataclasses.replace(work, uncut=work.uncut if preparation.start_needs_ranks else None, **known)  # type: ignore[arg-type]
+    work, preparation = with_data(work, models, survey, steps, by)
     resolved = _resolved(recipe, models, layout, teacher, steps)
     return Plan(resolved, models, work, preparation, survey, teacher, steps, short, questions)

@@ -35,8 +35,9 @@ def _make_models(recipe: Recipe, teachers: list[TeacherSpec], student: ModelSpec
         if model and model.weights:
             starting.for_ranks(model.weights, ctx)
     for stored in filter(None, (*(teacher.stored for teacher in teachers), student.weights if student else None)):
-        ctx.display.doing(f"Taking the digest of {stored.location}")
-        stored.fingerprint()
+        if not stored.is_on_hub:
+            ctx.display.doing(f"Taking the digest of {stored.location}")
+            stored.fingerprint()
     prune = recipe.student.prune
     if student and not (prune and prune.measures):  # Measuring is done on the run's own ranks.
         kept = select(student.source_arch, prune, None) if prune and student.source_arch else None

@@ -17,6 +17,7 @@ from nemo_distill.plan.host import bare_memory, host_memory, streaming_memory
 from nemo_distill.plan.placement import place
 from nemo_distill.plan.plan import Plan
 from nemo_distill.plan.teacher import for_teacher_alone
+from nemo_distill.plan.workload import Workload
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.generation import Generate
 from nemo_distill.recipe.values import seconds
@@ -149,6 +150,12 @@ def _submit_preparation(job: _Job, plan: Plan) -> str | None:
     return number
 
 
+def _print_duration(work: Workload) -> None:
+    if hours := hours_of(work, (efficiency := efficiency_of(work)).share):
+        assumed = ", at an assumed efficiency" if efficiency.is_assumed else ""
+        print(f"It should take {duration(hours, work)}{assumed}.", file=sys.stderr)
+
+
 def _end_as(job: str, logs: Path) -> None:
     try:
         state, code = slurm.wait_for(job)
@@ -197,8 +204,8 @@ def submit(
         if first:
             slurm.cancel(first)
         raise
-    if plan and command != "generate" and (hours := hours_of(plan.workload, efficiency_of(plan.workload).share)):
-        print(f"It will take {duration(hours, plan.workload)}.", file=sys.stderr)
+    if plan and command != "generate":
+        _print_duration(plan.workload)
     print(f"Submitted job {number}; its script, recipe and output are in {logs}", file=sys.stderr)
     print(number, flush=True)
     for waited in filter(None, (first, number)) if wait else ():

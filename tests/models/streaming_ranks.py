@@ -8,6 +8,7 @@ import torch
 from megatron.core import parallel_state
 
 from nemo_distill.conversion import exporting, nemo_files, starting_points
+from nemo_distill.hf import lazy
 from nemo_distill.launch.rank import open_store
 from nemo_distill.models.checkpoint_files import pieces_of
 from nemo_distill.models.gpt import build_gpt, rank_config, whole_gpt
@@ -74,6 +75,15 @@ def train_counting_reads(job, *arguments):
 
     ModelProvider.load, Checkpointer.restore = counted(ModelProvider.load), counted(Checkpointer.restore)
     return train(job, *arguments)
+
+
+def export_in_blocks(exports, folder):
+    """Each with whole tensors at once, and again a few rows at a time."""
+    starting_points.initialise(exports[0].arch, 0, exports[0].checkpoint)
+    for name, size in (("whole", 1 << 30), ("rows", 1000)):
+        lazy.BLOCK_BYTES = size
+        for number, export in enumerate(exports):
+            exporting.export_student(export, folder / name / str(number))
 
 
 def growth_of_memory(arch, steps):

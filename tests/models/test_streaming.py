@@ -149,6 +149,18 @@ def test_drawing_cutting_and_exporting_hold_less_than_three_of_the_largest_tenso
     shutil.rmtree(tmp_path)
 
 
+def test_quantising_a_few_rows_at_a_time_changes_no_byte(pair, tmp_path):
+    arch = weights_in(pair.student).arch.changed(num_layers=1)
+    recipe, exports = load_recipe(Trial.of(tmp_path, pair.recipe()).file), []
+    for kind, block in (("fp8", None), ("int8", None), ("int4", 16), ("nvfp4", 16)):
+        names = ["hf", "quantized", *["quantized-vllm"] * kind.startswith("int")]
+        quantization = Quantization(kind, block, None if kind == "int4" else [[1.0, 2.0, 3.0, 4.0]])
+        exports.append(Export(recipe, arch, tmp_path / "drawn", pair.student, [2], names, quantization))
+    in_rank.run(tmp_path, f"{IN_RANKS}:export_in_blocks", exports, tmp_path)
+    whole, rows = ([f.read_bytes() for f in sorted(tmp_path.glob(f"{n}/*/*/*.safetensors"))] for n in ("whole", "rows"))
+    assert len(whole) == 10 and whole == rows
+
+
 def test_a_tied_model_whose_two_copies_differ_is_refused_before_any_rank_starts(pair, tmp_path, capsys):
     folder = shutil.copytree(pair.student, tmp_path / "model")
     tensors = safetensors.torch.load_file(file := folder / "model.safetensors")
