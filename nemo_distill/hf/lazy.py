@@ -37,5 +37,5 @@ class LazyTensors(Mapping[str, Tensor]):
 
 def row_blocks(tensor: Tensor) -> list[slice]:
     """Rows that are few enough for any copies of them, in fp32 too, to weigh little beside a large tensor."""
-    step = max(1, BLOCK_BYTES // (4 * max(tensor[:1].numel(), 1)))
+    step = 2 * max(1, BLOCK_BYTES // (8 * max(tensor[:1].numel(), 1)))  # ModelOpt packs int4's rows in pairs.
     return [slice(start, start + step) for start in range(0, len(tensor), step)]

@@ -111,7 +111,8 @@ class Chooser:
         experts = math.gcd(*(one.arch.num_moe_experts or 1 for one in movable)) or 1
         wider = [size for size in _divisors(layout.devices) if size % layout.tensor == 0]
         yield [_with_parallel(one, None) if one in movable else one for one in self.teachers]
-        for tensor in wider if movable else ():
+        is_for_teacher = layout.expert > 1 and not any(arch.num_moe_experts for arch in self._student(layout).values())
+        for tensor in wider if movable and not is_for_teacher else ():  # One with its own layout has its own experts.
             for expert in _divisors(math.gcd(experts, layout.ranks // (tensor * layout.pipeline))):
                 if (tensor, expert) != (layout.tensor, layout.expert if experts > 1 else 1):
                     own = TeacherParallel.model_construct(tensor=tensor, expert=expert if experts > 1 else None)

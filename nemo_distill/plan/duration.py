@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nemo_distill.arithmetic import ceil_div
+from nemo_distill.data.corpus import HELD_OUT
 from nemo_distill.errors import Damaged
 from nemo_distill.launch.sbatch import working_seconds
 from nemo_distill.plan.speed import ASSUMED_EFFICIENCY, StepTime
@@ -62,7 +63,8 @@ def _batches(work: Workload) -> float | None:
     """All of the command's work, in global batches."""
     recipe, amount = work.recipe, work.amount
     tokens = amount.sequence_tokens or recipe.data.seq_length
-    held_out = min(recipe.data.validation_tokens / tokens, amount.validation_sequences or math.inf)
+    guessed = HELD_OUT * (amount.sequences or (amount.steps or 0) * recipe.train.global_batch_size)
+    held_out = min(recipe.data.validation_tokens / tokens, amount.validation_sequences or guessed)
     validation = held_out / recipe.train.global_batch_size
     if not work.constraints.trains:
         return amount.sequences and amount.sequences / recipe.train.global_batch_size + validation

@@ -54,7 +54,7 @@ def of_length(plan: Plan) -> Facts:
         tokens = steps * train.global_batch_size * plan.recipe.data.seq_length
         yield "Length", f"{about}{steps:,} step{'' if steps == 1 else 's'}, up to {tokens:,} tokens"
     else:
-        yield "Length", f"{train.epochs:g} epochs, of data whose size is unknown"
+        yield "Length", f"train.epochs={train.epochs:g}, of data whose size is unknown"
 
 
 def of_batch(plan: Plan) -> Facts:
@@ -71,7 +71,7 @@ def of_machine(work: Workload) -> Facts:
 
 def duration(hours: float, work: Workload) -> str:
     recipe, text = work.recipe, f"about {in_words(hours)}"
-    if work.layout.accelerator == "gpu":
+    if work.layout.accelerator == "gpu" and hours * work.layout.ranks >= 0.1:
         text += f", or {hours * work.layout.ranks:,.{1 if hours * work.layout.ranks < 100 else 0}f} GPU hours"
     if work.layout.nodes > 1 or recipe.slurm != Slurm():
         jobs = jobs_for(hours, recipe)

@@ -76,7 +76,10 @@ def test_each_layout_of_a_plan_passes_check_with_its_figures(tmp_path, monkeypat
 
 def test_a_budget_is_planned_with_a_shape_that_suits_each_layout(tmp_path, monkeypatch, capsys):
     trial = shipped(tmp_path, monkeypatch, "minitron-llama31-8b-to-4b")
-    given = ["student.prune={parameters: 7B, num_layers: 32, hidden_size: 4096}", "parallel.tensor=1"]
+    given = [
+        "student.prune={parameters: 7.9B, num_layers: 32, hidden_size: 4096, ffn_hidden_size: 14336}",
+        "parallel.tensor=1",
+    ]
     layouts = [one["overrides"] for one in planned(trial, capsys, *given)["layouts"]]
     split = next(one for one in layouts if "parallel.tensor=2" in one)
     shown = [checked(trial, capsys, *given, *one) for one in (layouts[0], split)]
