@@ -86,7 +86,7 @@ class Cluster:
         )
         for number, port in enumerate(nodes, 1):
             slurm += f"NodeName=n{number} NodeHostname={host} NodeAddr=127.0.0.1 Port={port} "
-            slurm += "CPUs=8 RealMemory=16000 Gres=gpu:2\n"
+            slurm += "CPUs=8 RealMemory=16000 Gres=gpu:l4:2\n"
         slurm += "PartitionName=test Nodes=n[1-2] Default=YES MaxTime=INFINITE State=UP\n"
         (folder / "slurm.conf").write_text(common + slurm)
         database = _settings(
@@ -102,7 +102,7 @@ class Cluster:
         (folder / "slurmdbd.conf").write_text(common + database)
         for number in range(2):
             (folder / f"gpu{number}").symlink_to("/dev/null")
-        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
+        (folder / "gres.conf").write_text(f"Name=gpu Type=l4 File={folder}/gpu[0-1]\n")
         for name in ("state", "spool-n1", "spool-n2"):
             (folder / name).mkdir()
 

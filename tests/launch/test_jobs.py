@@ -222,6 +222,14 @@ def test_a_job_asks_for_no_more_than_the_nodes_have(slurm, pair, tmp_path, capsy
         assert [slurm.show(job, field) for field in ("numcpus", "minmemory")] == [cpus, memory]
 
 
+def test_the_partitions_gpus_are_held_against_the_plan(slurm, pair, tmp_path, capsys):
+    large = ("train.accelerator=gpu", "data.seq_length=4000000", "train.micro_batch_size=4")
+    trial = Trial.of(tmp_path, recipe_of(pair, 1))
+    assert trial.command("submit", *large) == 2
+    assert "and has 20.2 GiB" in capsys.readouterr().err
+    assert not slurm.active_jobs()
+
+
 def test_generate_on_two_nodes_writes_what_one_process_does(slurm, pair, tmp_path, capsys):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "p" * count} for count in range(1, 6)])
     sections = {"data": {"train": str(rows)}, "sampling": {"max_new_tokens": 5, "samples": 2, "batch_size": 2}}
