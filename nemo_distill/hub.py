@@ -83,10 +83,10 @@ def _remembered(memo: Path, patterns: list[str]) -> tuple[Path | None, list[str]
     return earlier, names, is_known and earlier.is_dir() and all((earlier / name).exists() for name in names)
 
 
-def has_weights(location: str, key: str, adapter: bool = False) -> bool:
+def has_weights(location: str, key: str) -> bool:
     """Whether `local_folder` would give a hub model's weights without the network."""
     commit = local_folder(location, key).name
-    for patterns in (_ADAPTER,) if adapter else (_SAFETENSORS, _PICKLES):
+    for patterns in (_SAFETENSORS, _PICKLES):
         _, names, is_there = _remembered(home() / "hub" / digest(location, patterns, commit), patterns)
         if names or not is_there:
             return is_there

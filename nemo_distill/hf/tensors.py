@@ -72,8 +72,12 @@ def places(stored: dict[str, Header], arch: Architecture, where: str) -> dict[st
 
 def missing_weights(folder: Path, key: str) -> str | None:
     """The message for a folder that lacks files of its weights."""
-    files = weight_files(folder, key)
-    missing = [file.name for file in files if not file.exists()] if files else ["model.safetensors"]
+    return missing_files(folder, weight_files(folder, key), "model.safetensors", key)
+
+
+def missing_files(folder: Path, files: list[Path], usual: str, key: str) -> str | None:
+    """With no `files` at all, the `usual` one is named."""
+    missing = [file.name for file in files if not file.exists()] if files else [usual]
     return f"{key}: {folder} lacks {listing(missing)}; copy the whole model" if missing else None
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from nemo_distill.errors import BadInput
 from nemo_distill.hf.folder import read_object
+from nemo_distill.hub import hub_cache
 from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.generation import Generate
 from nemo_distill.storage import home
@@ -23,8 +24,7 @@ def caches() -> dict[str, Path]:
     """The folders that `prepare` fills, by the variables that name them."""
     from huggingface_hub import constants
 
-    hub = {"HF_HOME": constants.HF_HOME, "HF_HUB_CACHE": constants.HF_HUB_CACHE}
-    return {"NEMO_DISTILL_HOME": home()} | {name: Path(path).absolute() for name, path in hub.items()}
+    return {"NEMO_DISTILL_HOME": home(), "HF_HOME": Path(constants.HF_HOME).absolute(), "HF_HUB_CACHE": hub_cache()}
 
 
 def written_folders(recipe: Recipe, order: Generate | None = None) -> list[Path]:

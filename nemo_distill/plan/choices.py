@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
+from nemo_distill.arithmetic import divisors
 from nemo_distill.launch.hardware import gpus
 from nemo_distill.plan.constraints import LayoutConstraints, layout_overrides, model_problems
 from nemo_distill.plan.duration import hours_of
@@ -51,17 +52,14 @@ def fits_node(work: Workload) -> bool:
     return not given or work.layout.accelerator == "cpu" or least_host_memory(work) <= given * 2**30
 
 
-def _divisors(number: int, most: float = math.inf) -> list[int]:
-    return [size for size in range(1, number + 1) if number % size == 0 and size <= most]
-
-
 def _layouts(work: Workload, size: Layout, experts: int) -> Iterator[Layout]:
     most_context = min(_MOST_CONTEXT, max(work.recipe.data.seq_length // _SHORTEST_PIECE, 1))
-    for tensor in _divisors(size.devices):
-        for pipeline in _divisors(size.ranks // tensor):
+    for tensor in divisors(size.devices):
+        for pipeline in divisors(size.ranks // tensor):
             rest = size.ranks // (tensor * pipeline)
             chunks = _CHUNKS if pipeline > 1 and work.constraints.trains else (None,)
-            shared = chunks, _divisors(rest, most_context), _divisors(math.gcd(rest, experts))
+            contexts = [context for context in divisors(rest) if context <= most_context]
+            shared = chunks, contexts, divisors(math.gcd(rest, experts))
             for virtual, context, expert in itertools.product(*shared):
                 splits = tensor, pipeline, virtual, context, expert, tensor > 1
                 yield Layout(size.accelerator, size.nodes, size.devices, *splits)
@@ -109,11 +107,11 @@ class Chooser:
         """In the student's layout, and then spread ever wider."""
         movable = [one for one in self.teachers if one.runs_on_megatron and self._runs(one)]
         experts = math.gcd(*(one.arch.num_moe_experts or 1 for one in movable)) or 1
-        wider = [size for size in _divisors(layout.devices) if size % layout.tensor == 0]
+        wider = [size for size in divisors(layout.devices) if size % layout.tensor == 0]
         yield [_with_parallel(one, None) if one in movable else one for one in self.teachers]
         is_for_teacher = layout.expert > 1 and not any(arch.num_moe_experts for arch in self._student(layout).values())
         for tensor in wider if movable and not is_for_teacher else ():  # One with its own layout has its own experts.
-            for expert in _divisors(math.gcd(experts, layout.ranks // (tensor * layout.pipeline))):
+            for expert in divisors(math.gcd(experts, layout.ranks // (tensor * layout.pipeline))):
                 if (tensor, expert) != (layout.tensor, layout.expert if experts > 1 else 1):
                     own = TeacherParallel.model_construct(tensor=tensor, expert=expert if experts > 1 else None)
                     yield [_with_parallel(one, own) if one in movable else one for one in self.teachers]

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 
-from nemo_distill.arithmetic import round_up
+from nemo_distill.arithmetic import divisors, round_up
 from nemo_distill.errors import listing
 from nemo_distill.plan.specs import TeacherSpec
 from nemo_distill.recipe import Recipe
@@ -137,7 +137,7 @@ def layout_overrides(layout: Layout, given: Parallel, with_size: bool = False) -
 
 
 def _divisors(number: int) -> str:
-    return listing((size for size in range(1, number + 1) if number % size == 0), most=8)
+    return listing(divisors(number), most=8)
 
 
 def _teacher_problems(students: Layout, teacher: TeacherSpec) -> Iterator[str]:

@@ -55,7 +55,7 @@ class Fitting:
         """How many times the memory is needed, whether its size is known, and that in words."""
         work = self.work
         if not work.fits:
-            phase = max(phases := work.phases, key=lambda name: sum(phases[name].values()))
+            phase = work.fullest_phase
             need = f"a rank needs about {in_units(work.peak)} for {phase}, and has {in_units(max(work.capacity, 0))}"
             yield work.peak / max(work.capacity, 1), work.machine.knows_memory, need
         if not fits_node(work):

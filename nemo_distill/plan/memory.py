@@ -208,7 +208,7 @@ def _decoding_apart(
     return {"KV cache": slots * decoded.tokens * model.num_layers * model.hidden_size * size / 2}
 
 
-def _ends(layout: Layout) -> set[int]:
+def end_stages(layout: Layout) -> set[int]:
     """The stages that may be the fullest: the first has the most layers and micro-batches, and the last the head."""
     return {0, layout.pipeline - 1}
 
@@ -237,7 +237,7 @@ def memory_by_phase(
     A KV cache is freed before the next step begins, so decoding is a phase of its own.
     """
     size, phases = weight_bytes(recipe), collections.defaultdict(list)
-    for number in _ends(layout):
+    for number in end_stages(layout):
         stages = {owner: Stage(arch, layout, number, size) for owner, arch in models.items()}
         in_step = _on_stage(recipe, stages, trains) if stages else {}
         in_step = _with_teachers_apart(in_step, recipe, layout, apart, number, size) if apart or not stages else in_step

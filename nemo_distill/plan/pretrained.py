@@ -4,9 +4,9 @@ import dataclasses
 from pathlib import Path
 
 from nemo_distill.data.tokenizer import has_tokenizer
-from nemo_distill.errors import BadInput, listing
+from nemo_distill.errors import BadInput
 from nemo_distill.hf.folder import read_object, refuse_adapter, weight_files
-from nemo_distill.hf.tensors import missing_weights
+from nemo_distill.hf.tensors import missing_files, missing_weights
 from nemo_distill.hub import HUB, local_folder
 from nemo_distill.launch.entrypoints import Entrypoint
 from nemo_distill.launch.launcher import Launcher
@@ -61,9 +61,8 @@ class Pretrained:
 def _stored(folder: Path, config: str, key: str) -> list[Path]:
     is_adapter = config == _ADAPTER
     files = sorted(folder.glob("adapter_model.*")) if is_adapter else weight_files(folder, key)
-    usual = "adapter_model.safetensors" if is_adapter else "model.safetensors"
-    if missing := [file.name for file in files if not file.exists()] if files else [usual]:
-        raise BadInput(f"{key}: {folder} lacks {listing(missing)}; copy the whole model")
+    if problem := missing_files(folder, files, "adapter_model.safetensors" if is_adapter else "model.safetensors", key):
+        raise BadInput(problem)
     return files
 
 

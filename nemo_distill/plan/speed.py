@@ -4,7 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 from nemo_distill.arithmetic import ceil_div
-from nemo_distill.plan.memory import Stage, weight_bytes
+from nemo_distill.plan.memory import Stage, end_stages, weight_bytes
 from nemo_distill.plan.specs import TeacherSpec
 from nemo_distill.plan.workload import Workload
 from nemo_distill.specs.architecture import Architecture
@@ -37,9 +37,14 @@ def micro_batches(work: Workload) -> int:
     return ceil_div(train.global_batch_size, train.micro_batch_size * work.layout.data)
 
 
+def _idle(layout: Layout) -> float:
+    """The micro-batches for whose time a stage waits, in a step."""
+    return (layout.pipeline - 1) / (layout.virtual_pipeline or 1)
+
+
 def bubble_share(work: Workload) -> float:
     """Of the pipeline's schedule, in which a stage waits for the others."""
-    idle = (work.layout.pipeline - 1) / (work.layout.virtual_pipeline or 1)
+    idle = _idle(work.layout)
     return idle / (micro_batches(work) + idle)
 
 
@@ -109,12 +114,12 @@ class StepTime:
     def _pipeline(self, layout: Layout, models: list[tuple[Architecture, bool]], tokens: float) -> Seconds:
         """A step's micro-batches through models that share stages. Each comes with whether it trains."""
         by_stage = []
-        for number in {0, layout.pipeline - 1}:  # The first has the most layers, and the last the head.
+        for number in end_stages(layout):
             by_stage.append(Seconds())
             for arch, trains in models:
                 by_stage[-1] = by_stage[-1].plus(self._stage(Stage(arch, layout, number, self._size), tokens, trains))
-        slowest, idle = max(by_stage, key=lambda one: one.total), (layout.pipeline - 1) / (layout.virtual_pipeline or 1)
-        return Seconds(bubble=idle * slowest.total).plus(slowest, micro_batches(self.work))
+        slowest = max(by_stage, key=lambda one: one.total)
+        return Seconds(bubble=_idle(layout) * slowest.total).plus(slowest, micro_batches(self.work))
 
     def _apart(self, teacher: TeacherSpec) -> Seconds:
         """A server is taken to keep up."""

@@ -75,7 +75,7 @@ class Workload:
         others = [dataclasses.replace(own, layout=layout) for layout in constraints.nearest(self.layout, resize=False)]
         return next((one for one in others if one.fits), None) or min(others, key=lambda one: one.peak)
 
-    @property
+    @functools.cached_property
     def filling(self) -> "Workload | None":
         """What `cache` would do first, with the same recipe."""
         if not self.to_cache:
@@ -86,6 +86,11 @@ class Workload:
     @property
     def phases(self) -> dict[str, Parts]:
         return (self.measuring.own_phases if self.measuring else {}) | self.own_phases
+
+    @property
+    def fullest_phase(self) -> str:
+        phases = self.phases
+        return max(phases, key=lambda name: sum(phases[name].values()))
 
     @property
     def peak(self) -> int:

@@ -103,7 +103,7 @@ def of_memory(work: Workload) -> Facts:
             size = in_units(kv_cache_size(recipe, layout, arch, decoded))
             rows = f"{decoded.slots(recipe, layout)} rows of up to {decoded.tokens:,} tokens"
             yield f"{owner.title()}'s KV cache", f"{size} on a rank while it decodes: {rows}"
-    fullest = max(phases, key=lambda name: sum(phases[name].values()))
+    fullest = work.fullest_phase
     yield "Memory of a rank", f"{in_units(work.peak)} of {in_units(max(work.capacity, 0))} usable, for {fullest}"
     yield from ((f"  {name}", in_units(size)) for name, size in phases[fullest].items())
     if work.filling and not work.filling.constraints.problem(layout):

@@ -53,7 +53,8 @@ def prepare(recipe: Recipe, command: str | None = None, by: str = "teacher") -> 
         recipe = with_template_date(recipe, row_maker(recipe, models))
         maker, loaded = row_maker(recipe, models, command or "run"), _loaded(models, command, by)
         left = Preparation.of(recipe, *loaded, survey(recipe.data, maker, in_haste=True))
-        left.start *= not left.start_needs_ranks
+        if left.start_needs_ranks:
+            left.start = 0
         require_space(preparation_needs(left))
         ctx.warn((corpus := prepare_corpus(recipe.data, maker, display.tokenising)).warnings)
         if command in (None, "run"):
