@@ -45,11 +45,11 @@ def outputs(model, row, names=()):
 
 
 @torch.no_grad()
-def greedy(model, prompt, limit, ends=(2,)):
+def greedy(model, prompt, limit, ends=(2,), words=VOCABULARY):
     """The new tokens, each from a pass over the whole text."""
     answer = []
     while len(answer) < limit and not set(answer[-1:]) & set(ends):
-        answer.append(model(torch.tensor([[*prompt, *answer]])).logits[0, -1, :VOCABULARY].argmax().item())
+        answer.append(model(torch.tensor([[*prompt, *answer]])).logits[0, -1, :words].argmax().item())
     return answer
 
 

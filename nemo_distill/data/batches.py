@@ -21,6 +21,10 @@ PerTarget = dict[str, Array]
 """Further arrays with one entry a target token, such as a teacher's `indices` and `logprobs` [N, K]."""
 
 
+def _joined(parts: list[PerTarget]) -> PerTarget:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
 @dataclasses.dataclass
 class MicroBatch:
     tokens: Array  # [T]
@@ -34,11 +38,13 @@ class MicroBatch:
     """The sequences and the padded length of the micro-batch that each data-parallel rank has at this turn."""
     for_teacher: Any = None
     """What a teacher's `annotate` leaves for its `run`."""
+    per_teacher_target: PerTarget = dataclasses.field(default_factory=dict)
+    """For the targets of a teacher with its own tokenizer. `per_target["hosts"]` counts those of each target."""
 
     def attach(self, lookup: Callable[[Sequence], PerTarget]) -> None:
         """Add to `per_target` what `lookup` gives for each sequence."""
         if found := [lookup(sequence) for sequence in self.sequences]:
-            self.per_target |= {name: np.concatenate([item[name] for item in found]) for name in found[0]}
+            self.per_target |= _joined(found)
 
     def attach_row_logprobs(self) -> None:
         """Add the `indices` and `logprobs` that the rows bring, padded to one width."""
@@ -135,4 +141,8 @@ class Batcher:
         per_target: PerTarget = {name: values[target_indices] for name, values in per_token.items()}
         if classes := [segment.class_target for segment in segments if segment.class_target is not None]:
             per_target["classes"] = np.stack(classes)
-        return MicroBatch(tokens, positions, cu_seqlens.tolist(), target_indices, per_target, used)
+        batch = MicroBatch(tokens, positions, cu_seqlens.tolist(), target_indices, per_target, used)
+        if views := [segment.crossed for segment in segments if segment.crossed]:
+            batch.per_target |= _joined([view.per_target for view in views])
+            batch.per_teacher_target = _joined([view.per_teacher_target for view in views])
+        return batch

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from nemo_distill.data import indexed, store, warnings
-from nemo_distill.data.forms import RowMaker
+from nemo_distill.data.crossing.pairs import Crossing
+from nemo_distill.data.forms import NEEDS_TEXT, RowMaker
 from nemo_distill.data.notes import Notice
 from nemo_distill.data.order import Blend
 from nemo_distill.data.packing import Rules, packed, sample_rows
@@ -75,6 +76,11 @@ class Corpus:
     """The added tokens with which the training data's answers and documents end, the most frequent first."""
 
     @property
+    def crossing(self) -> Crossing | None:
+        """If the teacher has a tokenizer of its own."""
+        return next((source.crossing for source in self.train.sources + self.validation.sources), None)
+
+    @property
     def channels(self) -> list[str]:
         sources = self.train.sources + self.validation.sources
         return sorted({name for source in sources for name in (*source.rows.channels, source.channel) if name})
@@ -100,6 +106,8 @@ def megatron_pairs(source: Source, split: str, maker: RowMaker) -> list[Path]:
     prefixes = megatron_prefixes(source, split)
     if prefixes and maker.num_labels:
         raise BadInput(f"{source.path}: Megatron files hold no labels, which task {maker.task} needs")
+    if prefixes and maker.needs_text:
+        raise BadInput(f"{source.path}: Megatron files hold ids, and {NEEDS_TEXT}")
     if prefixes and maker.teachers and not source.teacher:
         raise BadInput(f"{source.path}: rows of Megatron files name no teacher; set the source's `teacher`")
     return prefixes
@@ -131,6 +139,8 @@ def _split(name: str, packings: list[tuple[Source, PackedRows]], own_files: bool
                 f"answer or text, and {len(source.rows)} have no target within data.seq_length={data.seq_length}; "
                 "check the file and its `fields`, or raise data.seq_length" + "".join(causes)
             )
+    if any(source.crossing for source in sources):
+        statistics["rows_beyond_teacher_window"] = sum(len(source.beyond_window) for source in sources)
     return Split(sources, statistics, [source for source, _ in packings])
 
 
@@ -156,7 +166,11 @@ def training_rules(data: Data, maker: RowMaker) -> Rules:
     return Rules(data.seq_length, pack, data.overlong, pack, cross_documents=pack and not data.mask_eod)
 
 
-def _validation(data: Data, opened: _Opened, rules: Rules) -> tuple[Split, list[Array]]:
+def _packing(source: Source, rows: store.Rows, folder: Path, maker: RowMaker) -> tuple[Source, PackedRows]:
+    return source, PackedRows(source.path, rows, folder, source.channel, source.teacher, maker.crossing)
+
+
+def _validation(data: Data, opened: _Opened, rules: Rules, maker: RowMaker) -> tuple[Split, list[Array]]:
     """The validation split, and the rows that it takes from each source."""
     held_out = data.validation is None
     total = max(1, sum(rows.counts["tokens_in_all"] for _, rows in opened))
@@ -171,7 +185,7 @@ def _validation(data: Data, opened: _Opened, rules: Rules) -> tuple[Split, list[
         taken.append(chosen)
         if len(chosen) or not held_out:
             folder = packed(rows, rules, only=chosen, most_tokens=budget if len(chosen) == 1 else None)
-            packings.append((source, PackedRows(source.path, rows, folder, source.channel, source.teacher)))
+            packings.append(_packing(source, rows, folder, maker))
     return _split("validation", packings, not held_out, data), taken
 
 
@@ -200,11 +214,12 @@ def prepare_corpus(data: Data, maker: RowMaker, report: store.Report, validation
     opened = _opened(train_sources, "train", maker, report)
     own = _opened(data.validation or [], "validation", maker, report)
     # In validation a row is cut at the same places, and has the same targets, packed or not.
-    validation, taken = _validation(data, own or opened, dataclasses.replace(rules, flow=False, cross_documents=False))
+    unflowed = dataclasses.replace(rules, flow=False, cross_documents=False)
+    validation, taken = _validation(data, own or opened, unflowed, maker)
     packings = []
     for index, (source, rows) in enumerate(opened):
         folder = packed(rows, rules, without=taken[index] if data.validation is None else None)
-        packings.append((source, PackedRows(source.path, rows, folder, source.channel, source.teacher)))
+        packings.append(_packing(source, rows, folder, maker))
     train = _split("train", packings, True, data)
     if not len(validation):
         raise BadInput(
@@ -213,6 +228,7 @@ def prepare_corpus(data: Data, maker: RowMaker, report: store.Report, validation
         )
     sizes = [(source, made.counts["tokens"], len(made)) for source, made in packings]
     said = [sentence for source, rows in opened + own for sentence in warnings.about_rows(source, rows, rules)]
+    said += warnings.about_window(train.sources + validation.sources)
     said += warnings.about_files(train_sources, data)
     end_tokens = _end_tokens(opened or own, maker)
     return Corpus(train, validation, sequence_shares(sizes), list(dict.fromkeys(said)), end_tokens)

@@ -11,41 +11,40 @@ from nemo_distill.data.sequences import Sequence
 
 @dataclasses.dataclass(frozen=True)
 class Document:
-    start: int
-    """Where it lies when the sequences are put end to end, as in a micro-batch."""
     tokens: Array
     targets: Array
     """The positions in it that predict a target."""
     labels: Array
     """What each of those predicts."""
+    places: Array
+    """For each of those, the student's target that it belongs to, as in a micro-batch's `target_indices`. Under two
+    tokenizers several may belong to one."""
     origin: str
     """The file and line of its first row."""
 
-    @property
-    def places(self) -> Array:
-        """Its part of a micro-batch's `target_indices`."""
-        return self.start + self.targets
-
 
 def documents_of(sequences: Iterable[Sequence], isolate: bool) -> list[Document]:
-    """Those that have a target."""
+    """Those that have a target, in the teacher's tokens."""
     found, start = [], 0
     for sequence in sequences:
         for segments in [[one] for one in sequence.segments] if isolate else [sequence.segments]:
-            tokens, labels = (np.concatenate([getattr(one, name) for one in segments]) for name in ("tokens", "labels"))
+            read, places = [one.crossed or one for one in segments], []
+            tokens, labels = (joined(getattr(one, name) for one in read) for name in ("tokens", "labels"))
+            for one in segments:
+                places.append(start + (one.crossed.hosts if one.crossed else np.flatnonzero(one.labels != NO_TARGET)))
+                start += len(one.tokens)
             if len(targets := np.flatnonzero(labels != NO_TARGET)):
                 origin = sequence.source.rows.origin(segments[0].row[1])
-                found.append(Document(start, tokens.astype(np.int64), targets, labels[targets], origin))
-            start += len(tokens)
+                found.append(Document(tokens, targets, labels[targets], joined(places), origin))
     return found
 
 
-def shared_out(documents: list[Document], ranks: int) -> list[list[Document]]:
-    """About equally many tokens for each rank, and each rank's longest first."""
-    shares: list[list[Document]] = [[] for _ in range(ranks)]
+def shared_out(documents: list[Document], ranks: int) -> list[list[int]]:
+    """Their numbers, with about equally many tokens for each rank, and each rank's longest first."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
     sizes = [0] * ranks
-    for document in sorted(documents, key=lambda document: -len(document.tokens)):
-        shares[rank := sizes.index(min(sizes))].append(document)
+    for number, document in sorted(enumerate(documents), key=lambda item: -len(item[1].tokens)):
+        shares[rank := sizes.index(min(sizes))].append(number)
         sizes[rank] += len(document.tokens)
     return shares
 

@@ -1,6 +1,7 @@
 """Records of every form, turned into rows of tokens and targets."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from nemo_distill.data import chat, rows
 from nemo_distill.data.conversation import Conversation, Rendered, rendered
+from nemo_distill.data.crossing.pairs import Crossing
 from nemo_distill.data.endings import Endings
 from nemo_distill.data.given_ids import Labelled, given_ids
 from nemo_distill.data.notes import Notice, quoted
@@ -25,6 +27,7 @@ from nemo_distill.recipe.data import Data
 _BATCH_CHARACTERS = 1 << 20
 _BATCH_ROWS = 2048
 _SETTINGS = ("chat_template_kwargs", "template_date", "reasoning", "special_tokens")
+NEEDS_TEXT = "loss.logits.cross_tokenizer needs text, which each model tokenises for itself; give text or conversations"
 
 
 @dataclass
@@ -49,6 +52,10 @@ _Batch = list[tuple[int, Reading, list[View]]]
 class RowMaker:
     keeps_prompts = False
     """Rows bring their prompts, for answers that are written later. Each is then a sequence of its own."""
+    needs_text = False
+    """The recipe has two tokenizers, so ids would not say what a row is."""
+    crossing: Crossing | None = None
+    """If rows hold the teacher's own tokens too."""
 
     def __init__(
         self,
@@ -60,15 +67,15 @@ class RowMaker:
     ) -> None:
         """A row's `teacher` is read only if there are `teachers` that it could name."""
         self.tokenizer, self.task, self.num_labels, self.teachers = tokenizer, task, num_labels, sorted(teachers)
-        self._data = data or Data.model_construct()
-        self.settings: dict[str, Any] = {name: getattr(self._data, name) for name in _SETTINGS}
+        self.data = data or Data.model_construct()
+        self.settings: dict[str, Any] = {name: getattr(self.data, name) for name in _SETTINGS}
         """Those of the recipe on which a row's tokens depend."""
         self.settings |= {"teachers": self.teachers} if self.teachers else {}
         self._edges = tokenizer.pretrained.bos_token or "", tokenizer.pretrained.eos_token or ""
 
     @functools.cached_property
     def _template(self) -> chat.ChatTemplate:
-        return chat.ChatTemplate(self.tokenizer, self._data)
+        return chat.ChatTemplate(self.tokenizer, self.data)
 
     @functools.cached_property
     def _special(self) -> SpecialText:
@@ -76,7 +83,7 @@ class RowMaker:
 
     @functools.cached_property
     def endings(self) -> Endings:
-        return Endings(self.tokenizer, self._data)
+        return Endings(self.tokenizer, self.data)
 
     def prompt_ids(self, question: str) -> list[int]:
         """What a model is given to answer one question: a user's turn under the chat template, or else the text."""
@@ -113,6 +120,8 @@ class RowMaker:
     def _views(self, reading: Reading) -> list[View]:
         """The student's view of a record, then the teacher's if it has a context. Empty for rows of ids."""
         if (form := form_of(reading)) == "input_ids":
+            if self.needs_text:
+                raise ValueError(f"this row has input_ids, and {NEEDS_TEXT}")
             return []
         said = wording_of(reading, form, self.tokenizer.has_template)
         contexts = ["", context] if (context := reading.text("context")) else [""]
@@ -192,31 +201,36 @@ class RowMaker:
         if isinstance(wording, Segments):
             tokens = np.array([number for part in ids for number in part], np.int32)
             is_target = np.repeat(np.array([label for _, label in wording.parts], bool), list(map(len, ids)) or 0)
+            edges = itertools.pairwise(itertools.accumulate(map(len, ids), initial=0))
+            answers = [range(*pair) for pair, (_, label) in zip(edges, wording.parts, strict=True) if label]
         elif self.num_labels:  # A classifier reads a text as `tokenizer(text)` gives it.
             text = "".join(view.texts)
             whole = self._special.encode(text, True)[0] if view.is_literal else self.tokenizer.backend.encode(text).ids
             tokens = np.array(whole if text else [], np.int32)
-            is_target = np.zeros(len(tokens), bool)
+            is_target, answers = np.zeros(len(tokens), bool), []
         else:
             start = self.tokenizer.start_tokens
             head, body = (part[len(start) :] if part[: len(start)] == start else part for part in ids)
             end = [] if body[-1:] == [self.tokenizer.end_token] else [self.tokenizer.end_token]
             tokens = np.array(start + head + body + end, np.int32)
             is_target = (np.arange(len(tokens)) >= len(start) + len(head)) & bool(wording.text.strip())
+            answers = [range(len(start) + len(head), len(tokens))]
         is_document = isinstance(wording, Plain) and wording.is_document
-        return Labelled(tokens, np.where(is_target, tokens, NO_TARGET), has_prompt=not is_document)
+        return Labelled(tokens, np.where(is_target, tokens, NO_TARGET), has_prompt=not is_document, answers=answers)
 
     def _weighed(self, tokens: Array, encoding: Any, wording: Rendered, reading: Reading) -> Labelled:
-        weights = np.zeros(len(tokens))
+        weights, spans = np.zeros(len(tokens)), []
         if len(tokens) and wording.answers:
             starts, ends = np.ascontiguousarray(np.array(encoding.offsets).T)
             for number, (first, last, weight) in enumerate(wording.answers + wording.details):
                 stop = starts.searchsorted(last) if first < last else 0
-                weights[ends.searchsorted(first, "right") : stop] = weight
+                spans.append(range(ends.searchsorted(first, "right"), stop))
+                weights[spans[-1].start : stop] = weight
                 if number < len(wording.answers) and stop and tokens[stop - 1] not in self.endings.added:
                     reading.notes.add((Notice.NO_END, ""))
         is_even = all(weight in (0, 1) for _, _, weight in wording.answers + wording.details)
-        return Labelled(tokens, np.where(weights > 0, tokens, NO_TARGET), None if is_even else weights)
+        labels = np.where(weights > 0, tokens, NO_TARGET)
+        return Labelled(tokens, labels, None if is_even else weights, answers=spans[: len(wording.answers)])
 
     def _with_context(self, given: Labelled, context: str, reading: Reading) -> Labelled:
         start, text = self.tokenizer.start_tokens, f"{context}\n\n"
@@ -248,7 +262,7 @@ class RowMaker:
     def _row(self, reading: Reading, own: Labelled, teachers: list[Labelled], without_prompt: Kind) -> Row:
         tokens, labels = own.tokens, own.labels
         channel, context_id = (reading.text(name).strip() or None for name in ("channel", "context_id"))
-        row = Row(Kind.WHOLE, channel, context_id, {"tokens": tokens})
+        row = Row(Kind.WHOLE, channel, context_id, {"tokens": tokens}, answers=own.answers)
         if self.teachers and (teacher := reading.text("teacher").strip()):
             if teacher not in self.teachers:
                 raise ValueError(
@@ -273,6 +287,7 @@ class RowMaker:
             row.columns["loss_scale"] = scale
         if teachers:
             row.columns |= _teachers_view(labels, teachers[0].tokens, teachers[0].labels)
+            row.answers_with_context = teachers[0].answers
         elif (indices := reading.take("logprobs_indices")) is not None or reading.peek("logprobs_vals") is not None:
             row.columns |= rows.logprobs(indices, reading.take("logprobs_vals"), row.target_count, self.tokenizer.size)
         elif not (self.num_labels or own.has_prompt):

@@ -24,6 +24,8 @@ class Labelled:
     has_prompt: bool = True
     places: Array | None = None
     """Which of the record's `input_ids` these are, unless all."""
+    answers: list[range] = dataclasses.field(default_factory=list)
+    """The tokens of each answer, or of a text. Rows of ids do not say."""
 
 
 def _per_token(reading: Reading, name: str, count: int) -> Array | None:

@@ -25,6 +25,10 @@ class Notice(enum.Enum):
         "writes them"
     )
     REASONING = "{has} reasoning that the chat template drops{first}; to train on it, set data.reasoning: keep"
+    HIDDEN_FROM_TEACHER = (
+        "{has} parts that the teacher does not get to read: {names}{first}; if its chat template drops them, set "
+        "teacher.chat_template to one that writes them"
+    )
     NO_ANSWER = "{has} a turn with reasoning but no answer, which is not trained{first}; finish the turn, or remove it"
     RESULTS_TRAINED = (
         "{has} tool results that the chat template writes inside an answer, so they are trained{first}; set "
@@ -59,6 +63,10 @@ class Notice(enum.Enum):
     NO_TARGET = "{is} skipped for want of an answer or text to learn{first}; check the rows, and the source's `fields`"
     TRUNCATED = "{is} truncated to {names}{first}; raise that, or set data.overlong: skip"
     OVERLONG = "{is} skipped as too long for {names}{first}; raise that"
+    BEYOND_WINDOW = (
+        "{is} longer for the teacher than its window of {names}{first}, and only the start pairs; the other targets "
+        "learn by cross-entropy. Lower data.seq_length, or shorten the rows"
+    )
 
 
 Note = tuple[Notice, str]

@@ -94,12 +94,28 @@ class PromptMaker(RowMaker):
         """
         if not isinstance(asked.wording, Conversation):
             return written
-        render, arguments = self._template.render, self._template.arguments | asked.wording.arguments
-        before = render([_QUESTION, {"role": "assistant", "content": MARK}], arguments).partition(MARK)[0]
-        prompted = render([_QUESTION], arguments, prompt=True)
+        prompted, before = self._before_answer(asked.wording)
         if prompted.startswith(before):
             return prompted[len(before) :] + written
         return written.removeprefix(before[len(prompted) :]) if before.startswith(prompted) else written
+
+    def _before_answer(self, said: Conversation) -> tuple[str, str]:
+        """A question as a prompt, and as it stands before an answer."""
+        render, arguments = self._template.render, self._template.arguments | said.arguments
+        before = render([_QUESTION, {"role": "assistant", "content": MARK}], arguments).partition(MARK)[0]
+        return render([_QUESTION], arguments, prompt=True), before
+
+    def frame(self, reading: Reading) -> tuple[str, int]:
+        """The text that stands between a record's prompt and any answer to it, and the token that ends one."""
+        said = wording_of(reading, form_of(reading), self.tokenizer.has_template)
+        if not isinstance(said, Conversation):
+            return " " * self.tokenizer.has_dummy_prefix, self._end_token(said)
+        prompted, before = self._before_answer(said)
+        return before[len(prompted) :] if before.startswith(prompted) else "", self._end_token(said)
+
+    def _end_token(self, said: Plain | Segments | Conversation | None) -> int:
+        turn_ends = self._template.end_tokens if isinstance(said, Conversation) else []
+        return self.tokenizer.vocabulary[turn_ends[0]] if turn_ends else self.tokenizer.end_token
 
     def would_garble(self, asked: Asked, content: str) -> bool:
         """Whether the template would take reasoning that is not closed for an answer, and put other reasoning first."""
@@ -141,9 +157,7 @@ class PromptMaker(RowMaker):
         return made
 
     def _leave_unanswered(self, row: Row, asked: Asked) -> None:
-        turn_ends = self._template.end_tokens if isinstance(asked.wording, Conversation) else []
-        end = self.tokenizer.vocabulary[turn_ends[0]] if turn_ends else self.tokenizer.end_token
-        scale = row.columns.get("loss_scale", ())
+        end, scale, row.answers = self._end_token(asked.wording), row.columns.get("loss_scale", ()), []
         row.columns = {name: row.columns[name] for name in row.columns.keys() & {"teacher"}}
         row.columns |= {"loss_scale": np.asarray(scale)} if len(scale) == 1 else {}
         row.columns["tokens"], row.columns["unanswered"] = np.append(asked.prompt, end), np.ones(1)

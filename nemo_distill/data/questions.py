@@ -11,6 +11,7 @@ import numpy as np
 
 from nemo_distill.data.conversation import Conversation
 from nemo_distill.data.corpus import Corpus, Split
+from nemo_distill.data.crossing.rows import PairedMaker
 from nemo_distill.data.forms import RowMaker
 from nemo_distill.data.origins import origins
 from nemo_distill.data.prompts import PromptMaker
@@ -29,7 +30,7 @@ Item = TypeVar("Item")
 class Question:
     prompt: tuple[int, ...]
     teacher_prompt: tuple[int, ...]
-    """With the row's context, if it has one."""
+    """With the row's context, if it has one, and under the teacher's tokenizer."""
     reference: str | None = None
     record: Any = None
     """The row as its file has it."""
@@ -66,7 +67,10 @@ def _read(split: Split, name: str, data: Data, maker: RowMaker, places: list[tup
             for row, asked in zip(origin.rows, stored, strict=True):
                 if row in wanted and asked and 0 < len(asked.prompt) < data.seq_length:
                     prompt, said = tuple(asked.prompt.tolist()), asked.wording
-                    teachers = prompt if asked.teacher_prompt is None else tuple(asked.teacher_prompt.tolist())
+                    seen = asked.teacher_prompt
+                    if isinstance(maker, PairedMaker):
+                        seen = maker.teachers_prompt(origin.reading())
+                    teachers = prompt if seen is None else tuple(seen.tolist())
                     decode = maker.tokenizer.pretrained.decode
                     text = (
                         said.turns[-1].content

@@ -33,6 +33,9 @@ class Row:
     notes: set[Note] = dataclasses.field(default_factory=set)
     ends: list[int] = dataclasses.field(default_factory=list)
     """The end tokens of its answers, or of its text."""
+    answers: list[range] = dataclasses.field(default_factory=list)
+    answers_with_context: list[range] = dataclasses.field(default_factory=list)
+    """Where its answers lie in `tokens`, and in `teacher_tokens`. They are not stored."""
 
     @property
     def target_count(self) -> int:
@@ -51,9 +54,14 @@ COLUMNS = {
     "logprobs_vals": "<f4",
     "label": "<f4",  # a classifier's [num_labels] target; NaN if the row has none
     "prompt": "<i4",  # what a model is given to write the row's last answer; kept where answers are to be written
-    "teacher_prompt": "<i4",  # the prompt with the row's context
+    "teacher_prompt": "<i4",  # the prompt with the row's context, or under the teacher's own tokenizer
     "unanswered": "u1",  # a single 1: the row is a prompt alone, and an end token stands in for its answer
     "teacher": "u1",  # the name, in UTF-8, of the row's own entry of `teachers`
+    "cross_tokens": "<i4",  # the row under the teacher's own tokenizer
+    "cross_flags": "u1",  # for each of those, the bits of `crossing.pairs.Flag`
+    "pair_flags": "u1",  # the same for each of `tokens`
+    "anchors": "<i4",  # for each of `tokens`, the last of `cross_tokens` that starts no later in an answer
+    "frames": "u1",  # in JSON, for student and teacher: the text between `prompt` and an answer, and the end token
 }
 
 

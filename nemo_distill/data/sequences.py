@@ -3,15 +3,18 @@
 import collections
 import dataclasses
 import functools
+import json
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from nemo_distill.data.crossing.pairs import Answer, Crossing
+from nemo_distill.data.crossing.views import TeacherView, view_of
 from nemo_distill.data.packing import FORMAT, PIECE
 from nemo_distill.data.rows import NO_TARGET, Array, Kind
-from nemo_distill.data.store import Rows, map_array
+from nemo_distill.data.store import Rows, Store, map_array
 from nemo_distill.storage import read_versioned
 
 _WINDOW = 1 << 16
@@ -32,6 +35,8 @@ class Segment:
     """Indices and values, each [targets, k]."""
     teacher: str = ""
     """Its entry of `teachers`."""
+    crossed: TeacherView | None = None
+    """For a teacher with a tokenizer of its own."""
 
     @property
     def target_count(self) -> int:
@@ -41,9 +46,17 @@ class Segment:
 class PackedRows:
     """The sequences that one source's rows were packed into."""
 
-    def __init__(self, name: str, rows: Rows, folder: Path, channel: str | None, teacher: str | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        rows: Rows,
+        folder: Path,
+        channel: str | None,
+        teacher: str | None = None,
+        crossing: Crossing | None = None,
+    ) -> None:
         self.name, self.rows, self.folder, self.channel, self.teacher = name, rows, folder, channel, teacher
-        record = read_versioned(folder / "packing.json", FORMAT)
+        self.crossing, record = crossing, read_versioned(folder / "packing.json", FORMAT)
         self.counts: collections.Counter[str] = collections.Counter(record["counts"])
         self.seq_length: int = record["seq_length"]
         self._lone_row_limit: int | None = record["most_tokens"] if self.counts["rows"] == 1 else None
@@ -51,7 +64,7 @@ class PackedRows:
         self._ends = map_array(folder / "ends.bin", "<i8")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PackedRows, (self.name, self.rows, self.folder, self.channel, self.teacher)
+        return PackedRows, (self.name, self.rows, self.folder, self.channel, self.teacher, self.crossing)
 
     def __len__(self) -> int:
         return len(self._ends)
@@ -80,14 +93,38 @@ class PackedRows:
                 np.maximum.at(lengths, pieces["row"] - start, pieces["start"] + pieces["length"])
             yield from ((start + int(row), int(lengths[row])) for row in np.flatnonzero(lengths))
 
+    @functools.cached_property
+    def beyond_window(self) -> Array:
+        """The rows of which a teacher with its own tokenizer cannot read all."""
+        found = [np.zeros(0, np.int64)]
+        if not (self.crossing and isinstance(self.rows, Store)):
+            return found[0]
+        for start in range(0, len(self), _WINDOW):
+            ends, first = self._ends[start : start + _WINDOW], self._ends[start - 1] if start else 0
+            lengths = self.rows.cross_lengths(pieces := self._pieces[first : ends[-1]])
+            if not self.crossing.isolate_documents:  # A sequence's pieces share the window.
+                edges, before = np.append(0, ends - first), np.append(0, np.cumsum(lengths))
+                lengths = before[1:] - np.repeat(before[edges[:-1]], np.diff(edges))
+            found.append(pieces["row"][lengths > self.crossing.window])
+        return np.unique(np.concatenate(found))
+
     def segment(self, row: int, start: int, length: int) -> Segment:
-        return self._segment((row, start, length, -1), self.rows.describe(np.array([row]))[0])
+        return self._segments(np.array([(row, start, length, -1)], PIECE))[0]
 
     def segments(self, index: int, with_context: bool) -> list[Segment]:
-        pieces = self.pieces(index)
+        segments = self._segments(self.pieces(index))
+        return [self._teachers_view(segment) for segment in segments] if with_context else segments
+
+    def _segments(self, pieces: Array) -> list[Segment]:
         described = zip(pieces.tolist(), self.rows.describe(pieces["row"]), strict=True)
         segments = [self._segment(piece, description) for piece, description in described]
-        return [self._teachers_view(segment) for segment in segments] if with_context else segments
+        if crossing := self.crossing:
+            room = crossing.window
+            for segment, (row, start, _, follower) in zip(segments, pieces.tolist(), strict=True):
+                own, after = (functools.partial(self.rows.column, row=number) for number in (row, follower))
+                segment.crossed = view_of(crossing, own, start, segment.labels, room, after if follower >= 0 else None)
+                room -= 0 if crossing.isolate_documents else len(segment.crossed.tokens)
+        return segments
 
     def _segment(self, piece: tuple[int, int, int, int], description: Any) -> Segment:
         row, start, length, follower = piece
@@ -172,6 +209,23 @@ class Answered(Sequence):
         tokens, weight = np.array([*prompt, *answer[:-1]], np.int64), float(scale[0]) if len(scale) == 1 else 1.0
         identity = (f"answer {place}", own.row[1])
         self.segments = [Segment(tokens, labels, weight, own.channel, identity, own.context, teacher=own.teacher)]
+        if crossing := row.source.crossing:
+            self.segments[0].crossed = self._crossed(crossing, answer)
+
+    def _crossed(self, crossing: Crossing, answer: list[int]) -> TeacherView:
+        (own_lead, _), (lead, end) = json.loads(self.column("frames").tobytes())
+        written = crossing.written(answer, own_lead.encode(), lead.encode(), end)
+        sides, spans = [], []
+        for prompt, new in ((self.column("prompt"), answer), (self.column("teacher_prompt"), written)):
+            sides.append((np.array([*prompt, *new], np.int64), np.array([*[NO_TARGET] * len(prompt), *new], np.int64)))
+            spans.append(range(len(prompt), len(prompt) + len(new)))
+        text = b"".join(crossing.student.spelt(token for token in answer if token not in crossing.student.ends))
+        parts = [text.removeprefix(own_lead.encode())]
+        columns = crossing.columns(sides[0], sides[1], [Answer(spans[0], spans[1], parts)])
+        columns["tokens"], labels = sides[0][0], self.segments[0].labels
+        view = view_of(crossing, columns.__getitem__, 0, np.append(labels, NO_TARGET), crossing.window)
+        last = max(len(sides[1][0]) - 1, 0)  # As for the student, an answer's last token is no input.
+        return dataclasses.replace(view, tokens=view.tokens[:last], labels=view.labels[:last])
 
     @property
     def identity(self) -> Hashable:

@@ -13,6 +13,7 @@ from typing import IO, Any, Protocol
 import numpy as np
 import xxhash
 
+from nemo_distill.data.crossing.pairs import Flag
 from nemo_distill.data.forms import RowMaker
 from nemo_distill.data.notes import Finding, NoteCounts, Notice, findings
 from nemo_distill.data.records import named
@@ -36,6 +37,7 @@ ROW = np.dtype(
         *[("part", "<i4"), ("line", "<i8")],
     ]
 )
+PAIRING = ("tokens_in_all", "cross_tokens_in_all", "given_targets", "paired_targets")
 Report = Callable[[str, int], None]
 
 
@@ -46,7 +48,7 @@ class Rows(Protocol):
     channels: list[str]
     counts: collections.Counter[str]
     """Rows that have each column; also `tokens_in_all`, `without_targets` (not stored), `unlabelled`, and
-    the tokens of the `longest_prompt`."""
+    the tokens of the `longest_prompt`. Under two tokenizers, the `PAIRING` counts too."""
     findings: dict[Notice, Finding]
     may_be_overlong: bool
     """Whether a row can be of a kind that is never split."""
@@ -94,6 +96,14 @@ class Store:
         values, ends = self._columns[name]
         return values[ends[row - 1] if row else 0 : ends[row]]
 
+    def cross_lengths(self, pieces: Array) -> Array:
+        """How many of the teacher's own tokens belong to each piece of a row."""
+        (anchors, ends), (_, other_ends), rows = self._columns["anchors"], self._columns["cross_tokens"], pieces["row"]
+        starts = np.where(rows, ends[rows - 1], 0) + pieces["start"]
+        stops, whole = starts + pieces["length"], other_ends[rows] - np.where(rows, other_ends[rows - 1], 0)
+        last = np.where(stops < ends[rows], anchors[np.minimum(stops, len(anchors) - 1)], whole)
+        return np.asarray(last - np.where(pieces["start"], anchors[starts], 0))
+
     def origin(self, row: int) -> str:
         return f"{self._part_names[self._table[row]['part']]}:{self._table[row]['line']}"
 
@@ -132,6 +142,11 @@ class _Writer:
         if "prompt" in row.columns:
             longest = len(row.columns.get("teacher_prompt", row.columns["prompt"]))
             self.counts["longest_prompt"] = max(self.counts["longest_prompt"], longest)
+        if "pair_flags" in row.columns and "unanswered" not in row.columns:
+            self.counts["paired_targets"] += int(np.count_nonzero(row.columns["pair_flags"][1:] & Flag.PAIRED))
+            self.counts["given_targets"] += targets
+        if "cross_tokens" in row.columns:
+            self.counts["cross_tokens_in_all"] += len(row.columns["cross_tokens"])
         self.counts["unlabelled"] += "label" in row.columns and bool(np.isnan(row.columns["label"][0]))
         channel = self.channels.setdefault(row.channel, len(self.channels)) if row.channel else -1
         context = xxhash.xxh3_64_intdigest(row.context_id.encode(errors="replace")) | 1 if row.context_id else 0

@@ -47,7 +47,8 @@ class Survey:
     sequences: int | None
     """Of training."""
     columns: Counter[str]
-    """How many of the training rows seen have each column of the store (all have `tokens`), or are `unlabelled`."""
+    """How many of the training rows seen have each column of the store (all have `tokens`), or are `unlabelled`;
+    and their `store.PAIRING` counts."""
     validation_columns: Counter[str]
     corpus: Corpus | None
     warnings: list[str] = dataclasses.field(default_factory=list)
@@ -92,7 +93,7 @@ class _Found:
 
 def _columns(sources: Iterable[Counter[str]]) -> Counter[str]:
     totals = sum(sources, Counter[str]())
-    return Counter({name: totals[name] for name in (*COLUMNS, "unlabelled") if totals[name]})
+    return Counter({name: totals[name] for name in (*COLUMNS, "unlabelled", *store.PAIRING) if totals[name]})
 
 
 def survey_of(corpus: Corpus) -> Survey:

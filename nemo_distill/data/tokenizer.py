@@ -122,6 +122,11 @@ class Tokenizer:
         return [bos] if self.pretrained("a").input_ids[:1] == [bos] else []
 
     @functools.cached_property
+    def has_dummy_prefix(self) -> bool:
+        """Whether it puts a space before a text, as SentencePiece does."""
+        return "".join(self.pretrained.tokenize("a")).startswith(("▁", "Ġ"))
+
+    @functools.cached_property
     def unknown_token(self) -> tuple[int, str]:
         """The id and text of the token that stands for what the vocabulary lacks. The text is empty without one."""
         number = self.pretrained.unk_token_id
@@ -152,7 +157,7 @@ class Tokenizer:
         rules = json.loads(self.backend.to_str()) if self.pretrained.is_fast else self.vocabulary
         return digest(rules, self.pretrained.special_tokens_map, self.pretrained.chat_template)
 
-    def require_agreement(self, other: "Tokenizer", owner: str) -> None:
+    def require_agreement(self, other: "Tokenizer", owner: str, remedy: str) -> None:
         """Refuse a model whose own tokenizer numbers tokens differently from this one.
 
         Either may have further tokens, and an added token may be renamed: an instruct model and its base differ so.
@@ -170,5 +175,5 @@ class Tokenizer:
                 continue
             raise BadInput(
                 f"the run's tokenizer ({self.folder}) and the {owner}'s ({other.folder}) disagree: {difference}; "
-                "teacher and student must number tokens alike, so take a student of the teacher's family"
+                f"{remedy}"
             )

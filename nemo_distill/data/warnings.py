@@ -7,18 +7,38 @@ import numpy as np
 from nemo_distill.data.folders import EXTENSIONS, files_of
 from nemo_distill.data.notes import Finding, Notice
 from nemo_distill.data.packing import Rules, fitted
+from nemo_distill.data.sequences import PackedRows
 from nemo_distill.data.sources import is_files, parts_of
 from nemo_distill.data.store import Rows
 from nemo_distill.errors import listing
 from nemo_distill.recipe.data import Data, Source
 
 _BLOCK = 1 << 16  # rows at a time
+_LEAST_PAIRED = 0.5
 
 
 def about_rows(source: Source, rows: Rows, rules: Rules, is_sample: bool = False) -> list[str]:
     total = f"{len(rows) + rows.counts['without_targets']:,} {'sampled rows' if is_sample else 'rows'}"
     found = rows.findings | _overlong(rows, rules)
-    return [finding.sentence(notice, source.path, total) for notice, finding in found.items()]
+    said = [finding.sentence(notice, source.path, total) for notice, finding in found.items()]
+    if (targets := rows.counts["given_targets"]) and (share := rows.counts["paired_targets"] / targets) < _LEAST_PAIRED:
+        said.append(
+            f"{source.path}: only {share:.1%} of the targets in {total} pair with the teacher's, and the others learn "
+            "by cross-entropy alone; `nemo-distill data` shows where the tokenizers part. Take a teacher that splits "
+            "this text more like the student, or train on its answers, from `nemo-distill generate`."
+        )
+    return said
+
+
+def about_window(packings: list[PackedRows]) -> list[str]:
+    """For each source, with its rows that are held out."""
+    said = []
+    for source in {one.rows.key: one for one in packings}.values():
+        cut = np.unique(np.concatenate([one.beyond_window for one in packings if one.rows.key == source.rows.key]))
+        if source.crossing and len(cut):
+            finding = Finding(len(cut), source.rows.origin(cut[0]), [f"{source.crossing.window:,} tokens"])
+            said.append(finding.sentence(Notice.BEYOND_WINDOW, source.name, f"{len(source.rows):,} rows"))
+    return said
 
 
 def _overlong(rows: Rows, rules: Rules) -> dict[Notice, Finding]:

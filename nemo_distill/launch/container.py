@@ -56,7 +56,8 @@ def _read_paths(recipe: Recipe, command: str) -> Iterator[Path]:
     score = recipe.eval.score_file and os.path.dirname(recipe.eval.score_file)  # with the modules beside it
     teachers = [teacher.weights for teacher in recipe.named_teachers.values() if teacher.weights]
     models = (*teachers, *map(_base_of_adapter, teachers), recipe.student.weights, recipe.tokenizer)
-    locations = [*sources, *models, recipe.data.chat_template, score]
+    own = (recipe.teacher.tokenizer, recipe.teacher.chat_template) if recipe.teacher else ()
+    locations = [*sources, *models, *own, recipe.data.chat_template, score]
     if command == "verify":  # It reads the configs of the models that are there, and nothing else.
         locations = [model for model in models if model and os.path.exists(model)]
     for location in locations:

@@ -7,7 +7,7 @@ With a `group`, each rank holds v consecutive rows of both output layers, and al
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from nemo_distill.head_sizes import CHUNK_BYTES, WORTH_COMPILING
 from nemo_distill.losses import arguments, products, sparse
 from nemo_distill.losses.adjustment import LogitAdjustment
 from nemo_distill.losses.chunk import Chunk, ChunkConfig, Terms, agreement, dense_terms, metric_terms
+from nemo_distill.losses.gradients import Gradients
 from nemo_distill.losses.shards import Shard
 from nemo_distill.losses.sparse import SparseTargets
 
@@ -53,26 +54,11 @@ def chunks(tokens: int, most: int) -> Iterator[slice]:
     return itertools.starmap(slice, itertools.pairwise([0, *ends]))
 
 
-class _KnownGradients(torch.autograd.Function):
-    """Attaches gradients that are already computed to a scalar."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, total: Tensor, gradients: list[Tensor | None]) -> Tensor:
-        ctx.gradients = gradients
-        return total.clone()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.gradients is None:
-            raise RuntimeError("distillation_loss keeps its gradients for one backward pass; call it again for another")
-        gradients, ctx.gradients = ctx.gradients, None
-        if gradients[1] is not None and gradients[1].is_sparse:
-            arguments.check_unscaled(upstream)
-            return *gradients, None, None
-        return *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients), None, None
+def longest_chunk(tokens: int, most: int) -> int:
+    return max((part.stop - part.start for part in chunks(tokens, most)), default=0)
 
 
-class _Layer(NamedTuple):
+class Layer(NamedTuple):
     hidden: Tensor
     weight: Tensor
     adjustment: LogitAdjustment | None = None
@@ -84,43 +70,28 @@ class _ChunkedLoss:
     def __init__(
         self,
         config: ChunkConfig,
-        student: _Layer,
-        teacher: _Layer | SparseTargets | None,
+        student: Layer,
+        teacher: Layer | SparseTargets | None,
         top: tuple[int, bool] | None,
         metrics: bool,
         most: int,
         main_grad: Tensor | None,
     ) -> None:
         self._config, self._student, self._teacher, self._top, self._metrics = config, student, teacher, top, metrics
-        shard, tokens = config.shard, len(student.hidden)
-        longest = max((part.stop - part.start for part in chunks(tokens, most)), default=0)
+        shard, longest = config.shard, longest_chunk(len(student.hidden), most)
         self._student_buffer = shard.buffer(student.hidden, longest)
-        self._teacher_buffer = shard.buffer(teacher.hidden, longest) if isinstance(teacher, _Layer) else None
-        self.hidden_grad: Tensor | None = None
-        self.weight_grad: Tensor | None = None
-        if torch.is_grad_enabled() and student.hidden.requires_grad:
-            self.hidden_grad = student.hidden.new_empty(student.hidden.shape)
-        self.accumulates = main_grad is not None and torch.is_grad_enabled() and student.weight.requires_grad
-        if self.accumulates:
-            self.weight_grad = main_grad
-        elif torch.is_grad_enabled() and student.weight.requires_grad:
-            # Chunks are summed in fp32. A lone chunk needs no sum, and its product accumulates in fp32 by itself.
-            dtype = torch.promote_types(self._student_buffer.dtype, student.weight.dtype)
-            dtype = dtype if tokens <= most else torch.promote_types(dtype, torch.float32)
-            self.weight_grad = student.weight.new_empty(student.weight.shape, dtype=dtype)
-            self.weight_grad[shard.width if tokens else 0 :] = 0
+        self._teacher_buffer = shard.buffer(teacher.hidden, longest) if isinstance(teacher, Layer) else None
+        self.gradients = Gradients(student.hidden, student.weight, shard, most, main_grad)
 
     def step(self, part: slice, labels_N: Tensor | None, on_logits_N: Tensor, on_lm_N: Tensor | None) -> Terms:
-        config, shard, teacher = self._config, self._config.shard, self._teacher
-        hidden_nh, weight_vh = self._student.hidden[part], self._student.weight[: shard.width]
-        learns = self.hidden_grad is not None or self.weight_grad is not None
+        config, shard, teacher, learns = self._config, self._config.shard, self._teacher, self.gradients.are_wanted
         chunk = Chunk(
-            shard.logits(hidden_nh, weight_vh, self._student_buffer),
+            shard.logits(self._student.hidden[part], self._student.weight, self._student_buffer),
             labels_n=None if labels_N is None else labels_N[part],
             logits_weight_n=on_logits_N[part] if learns else None,
             lm_weight_n=on_lm_N[part] if learns and on_lm_N is not None else None,
         )
-        if isinstance(teacher, _Layer):
+        if isinstance(teacher, Layer):
             teacher_nv = shard.logits(teacher.hidden[part], teacher.weight, self._teacher_buffer)
             if teacher.adjustment:
                 teacher.adjustment.apply(teacher_nv[:, : shard.real], config.compile)
@@ -134,11 +105,7 @@ class _ChunkedLoss:
             terms |= sparse.sparse_terms(config, chunk, teacher[part])
         else:
             terms = dense_terms(config, chunk, None)
-        if self.hidden_grad is not None:
-            self.hidden_grad[part] = products.hidden_gradient(chunk.student_nv, weight_vh)
-        if self.weight_grad is not None:
-            first = part.start == 0 and not self.accumulates
-            products.add_weight_gradient(self.weight_grad[: shard.width], chunk.student_nv, hidden_nh, first)
+        self.gradients.add(part, chunk.student_nv)
         return terms
 
 
@@ -205,12 +172,12 @@ def distillation_loss(
     arguments.check_main_grad(main_grad, student_weight)
     arguments.check_adjustment(teacher_adjustment, teacher_weight)
     rows, ranks = len(student_weight), 1 if group is None else group.size()
-    teacher: _Layer | SparseTargets | None = targets
+    teacher: Layer | SparseTargets | None = targets
     if teacher_hidden is not None and teacher_weight is not None:
         arguments.check_layer("teacher", teacher_hidden, teacher_weight, tokens)
         if ranks > 1 and len(teacher_weight) != rows:
             raise ValueError("with a group, both output layers must be padded to the same number of rows")
-        teacher, rows = _Layer(teacher_hidden, teacher_weight, teacher_adjustment), min(rows, len(teacher_weight))
+        teacher, rows = Layer(teacher_hidden, teacher_weight, teacher_adjustment), min(rows, len(teacher_weight))
     vocab_size = vocab_size or rows * ranks
     shard = Shard.of(rows, vocab_size, group)
     if labels is not None:
@@ -224,7 +191,7 @@ def distillation_loss(
     config = dataclasses.replace(config, divergence=divergence, term_scale=term_scale, dft=dft, compile=compile)
     top = (min(top_k, vocab_size), renormalize) if top_k else None
     most = chunk_size or chunk_tokens(rows, student_hidden)
-    chunked = _ChunkedLoss(config, _Layer(student_hidden, student_weight), teacher, top, metrics, most, main_grad)
+    chunked = _ChunkedLoss(config, Layer(student_hidden, student_weight), teacher, top, metrics, most, main_grad)
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         if token_weights is None:
             token_weights = torch.ones(tokens, dtype=torch.float32, device=device)
@@ -237,11 +204,4 @@ def distillation_loss(
             names += ["agreement", "teacher_ce"] if labels is not None and targets is None else ["agreement"]
         terms = {name: torch.cat([item[name] for item in found] or [weights_N]) for name in names}
         total = (on_logits_N * terms.get("logits", 0.0) + on_lm_N * terms.get("lm", 0.0)).sum()
-        if chunked.hidden_grad is not None and reduce_hidden_grad:
-            shard.summed(chunked.hidden_grad)
-    gradients = [chunked.hidden_grad, chunked.weight_grad]
-    if chunked.accumulates:
-        gradients[1] = torch.empty(
-            student_weight.shape, dtype=student_weight.dtype, device=device, layout=torch.sparse_coo
-        )
-    return HeadOutput(_KnownGradients.apply(student_hidden, student_weight, total, gradients), **terms)
+    return HeadOutput(chunked.gradients.attached(total, reduce_hidden_grad), **terms)

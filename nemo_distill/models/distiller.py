@@ -15,6 +15,7 @@ from modelopt.torch.distill import DistillationModel
 from torch import Tensor, nn
 
 from nemo_distill.losses import LogitAdjustment, SparseTargets
+from nemo_distill.losses.buckets import BucketShard
 from nemo_distill.models.gpt import seeded
 from nemo_distill.models.packed_batch import PackedBatch, output_weight, run_trunk
 from nemo_distill.models.taps import tapped
@@ -34,6 +35,8 @@ class FinalStates:
     hidden_nh: Tensor
     weight_vh: Tensor
     adjustment: LogitAdjustment | None = None
+    buckets: BucketShard | None = None
+    """Of a teacher with its own tokenizer. The states are then those of its own targets, and the rows the buckets'."""
 
 
 @dataclasses.dataclass

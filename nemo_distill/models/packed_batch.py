@@ -38,6 +38,8 @@ class PackedBatch:
     is_token: Tensor  # [t]: not padding
     for_teacher: Any = None
     """As the `MicroBatch`'s."""
+    per_teacher_target: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    """Those that the n targets host, and as `hosts` which of the n that is."""
 
     @classmethod
     def of(
@@ -73,7 +75,17 @@ class PackedBatch:
             sharded_indices=on_device(target_indices[sharded] - first),
             is_token=on_device(own < batch.token_count),
             for_teacher=batch.for_teacher,
+            per_teacher_target={name: on_device(values) for name, values in _hosted(batch, numbers).items()},
         )
+
+
+def _hosted(batch: MicroBatch, numbers: Array) -> dict[str, Array]:
+    if not batch.per_teacher_target:
+        return {}
+    counts = batch.per_target["hosts"]
+    is_own = np.isin(np.repeat(np.arange(len(counts)), counts), numbers)
+    hosts = np.repeat(np.arange(len(numbers)), counts[numbers])
+    return {name: values[is_own] for name, values in batch.per_teacher_target.items()} | {"hosts": hosts}
 
 
 def run_trunk(

@@ -14,10 +14,17 @@ from nemo_distill.objectives.metrics import MetricSums
 
 class LanguageModel(Objective):
     def head(self, batch: PackedBatch, student: FinalStates, targets: Targets, weight: Tensor | float) -> HeadOutput:
-        settings = self._loss.logits.model_dump(exclude={"weight"}, exclude_none=True)
-        on_lm = self._loss.lm.weight and self._loss.lm.weight * batch.per_target.get("is_data", 1.0)
-        settings |= {"logits_weight": weight, "lm_weight": on_lm, "dft": self._loss.lm.dft}
-        return self._fused_head(batch, student, targets, token_weights=batch.per_target["weights"], **settings)
+        settings = self._loss.logits.model_dump(exclude={"weight", "cross_tokenizer"}, exclude_none=True)
+        return self._fused_head(batch, student, targets, **settings, **self._weights(batch, weight))
+
+    def _weights(self, batch: PackedBatch, weight: Tensor | float) -> dict[str, Any]:
+        lm, given = self._loss.lm, batch.per_target
+        on_lm = lm.weight and lm.weight * given.get("is_data", 1.0)
+        return {"token_weights": given["weights"], "logits_weight": weight, "lm_weight": on_lm, "dft": lm.dft}
+
+    def _options(self, student: FinalStates) -> dict[str, Any]:
+        main_grad = getattr(student.weight_vh, "main_grad", None)
+        return {"reduce_hidden_grad": False, "main_grad": main_grad} | self._job.head_options
 
     def evaluate(self, batch: PackedBatch, outputs: Outputs, targets: Targets, metrics: MetricSums) -> None:
         head = self._fused_head(batch, outputs.student, targets, metrics=True)
@@ -35,7 +42,5 @@ class LanguageModel(Objective):
             labels=batch.per_target["labels"],
             vocab_size=self._job.vocab_size,
             group=parallel_state.get_tensor_model_parallel_group(),
-            reduce_hidden_grad=False,
-            main_grad=getattr(student.weight_vh, "main_grad", None),
-            **self._job.head_options | options,
+            **self._options(student) | options,
         )

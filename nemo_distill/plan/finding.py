@@ -31,9 +31,8 @@ def _with_weights(spec: TeacherSpec, recipe: Recipe, launcher: Launcher, may_lac
                 raise
             reason = str(error).partition(";")[0]
     if model and section.backend != "transformers":
-        return dataclasses.replace(
-            spec, kind="regrouped" if section.parallel or spec.name else "colocated", model=model
-        )
+        is_apart = section.parallel or spec.name or recipe.loss.logits.cross_tokenizer
+        return dataclasses.replace(spec, kind="regrouped" if is_apart else "colocated", model=model)
     if section.megatron_key:
         raise BadInput(
             f"{reason}. So transformers runs it, whole on each rank; remove {spec.key}.{section.megatron_key}"

@@ -24,14 +24,15 @@ def for_generate(recipe: Recipe, by: str) -> Recipe:
     return recipe.model_copy(update={"data": recipe.data.model_copy(update={"validation": []})})
 
 
-def require_prompts(survey: Survey, command: str) -> None:
+def require_prompts(survey: Survey, command: str, shows_context: bool) -> None:
     user = "`generate`" if command == "generate" else "train.on_policy"
     if survey.exact and not survey.columns["prompt"]:
         raise BadInput(
             f"{user} answers prompts, and no training row has one: text is never rewritten. Give rows with `prompt` or "
             "`messages`, or name the column in the source's `fields`, as in {prompt: text}"
         )
-    if command != "generate" and survey.columns["teacher_prompt"] + survey.validation_columns["teacher_prompt"]:
+    has_context = survey.columns["teacher_prompt"] + survey.validation_columns["teacher_prompt"]
+    if has_context and command != "generate" and not shows_context:
         raise BadInput(
             "train.on_policy cannot show the teacher a row's `context`, which reaches it through a cache; have the "
             "teacher answer first, with `nemo-distill generate`"

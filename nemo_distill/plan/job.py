@@ -99,9 +99,19 @@ class Job:
 
     @property
     def most_positions(self) -> float:
-        """The longest document that all the models can read."""
+        """The longest document that all the models can read. Under two tokenizers, the student alone."""
         own = (self.with_student and self.student.arch.learned_positions) or math.inf
+        if crossing := self.corpus.crossing:
+            return own if self.with_student else crossing.window
         return min([own, *(teacher.positions for teacher in self.teacher.live)])
+
+    @property
+    def for_teacher(self) -> "Job":
+        """With the vocabulary, the positions and the end tokens of a teacher that has its own tokenizer."""
+        if not (crossing := self.corpus.crossing):
+            return self
+        asking = dataclasses.replace(self.asking, ends=sorted(crossing.teacher.ends))
+        return dataclasses.replace(self, vocab_size=len(crossing.teacher), with_student=False, asking=asking)
 
     @property
     def vocab_rows(self) -> int:

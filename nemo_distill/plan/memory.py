@@ -161,7 +161,8 @@ def _regrouped(recipe: Recipe, layout: Layout, teacher: TeacherSpec, number: int
     pooled = recipe.train.micro_batch_size * recipe.data.seq_length * layout.data / own.data / own.context
     # Megatron keeps the buffer into which it gathers a layer's input. An output is as large until it is scattered.
     gathered = pooled * arch.hidden_size * own.sequence
-    head = arch.embedding_parameters / layout.tensor * (stage.is_last and own.tensor != layout.tensor)
+    is_copied = own.tensor != layout.tensor or (own.tensor > 1 and recipe.loss.logits.cross_tokenizer)
+    head = arch.embedding_parameters / layout.tensor * (stage.is_last and is_copied)
     return (stage.parameters + head + gathered) * size, (pooled * stage.layer_activations() + gathered) * size
 
 
@@ -190,7 +191,8 @@ def _with_teachers_apart(
         parts["teacher"] += kept
         parts["activations"] = max(parts["activations"], passing)
         logits = min(tokens * (teacher.vocab_size or 0) / layout.tensor * size, CHUNK_BYTES[layout.accelerator])
-        parts["head"] = max(parts["head"], 2 * logits * is_last)
+        # Across tokenizers: one model's logits at a time, both models' buckets, and the members of the student's.
+        parts["head"] = max(parts["head"], (3 if recipe.loss.logits.cross_tokenizer else 2) * logits * is_last)
         widths.append(teacher.hidden_size * (is_last + len(recipe.loss.hidden)))
     parts["teacher's states"] = waiting * recipe.data.seq_length / layout.context * max(widths) * size
     return parts

@@ -12,6 +12,7 @@ from nemo_distill.launch.launcher import Launcher
 from nemo_distill.manifest import Manifest
 from nemo_distill.plan.architectures import architecture_with, configured, named_architecture, with_stretched_length
 from nemo_distill.plan.constraints import model_problems
+from nemo_distill.plan.crossing import OtherTokenizer, other_tokenizer
 from nemo_distill.plan.finding import find_teachers
 from nemo_distill.plan.freezing import require_matches
 from nemo_distill.plan.specs import ModelSpec, TeacherSpec
@@ -29,6 +30,7 @@ from nemo_distill.specs.quantization import layout_problem, require_quantizable
 from nemo_distill.specs.selection import SHAPE, pruned_architecture
 
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")
+ACROSS = "take a student of the teacher's family, or set loss.logits.cross_tokenizer: true"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,8 @@ class ResolvedModels:
     tokenizer_location: str
     teachers: list[TeacherSpec]
     student: ModelSpec
+    other: OtherTokenizer | None = None
+    """The teacher's, under `loss.logits.cross_tokenizer`."""
 
     @property
     def teacher(self) -> ModelSpec | None:
@@ -46,11 +50,8 @@ class ResolvedModels:
     @property
     def vocab_size(self) -> int:
         """The tokens that take part in a softmax. Further rows of either model are padding."""
-        return min(
-            filter(
-                None, (self.tokenizer.size, self.student.arch.vocab_size, *(one.vocab_size for one in self.teachers))
-            )
-        )
+        sharing = [] if self.other else [one.vocab_size for one in self.teachers]
+        return min(filter(None, (self.tokenizer.size, self.student.arch.vocab_size, *sharing)))
 
     @property
     def lacks(self) -> list[str]:
@@ -61,13 +62,22 @@ class ResolvedModels:
     def with_student(self, arch: Architecture) -> "ResolvedModels":
         return dataclasses.replace(self, student=dataclasses.replace(self.student, arch=arch))
 
+    def under_one_tokenizer(self, by: str) -> "ResolvedModels":
+        """For a command in which the teacher or the student reads alone."""
+        if not (self.other and by == "teacher"):
+            return dataclasses.replace(self, other=None)
+        unused = ModelSpec(self.student.arch.changed(vocab_size=len(self.other.crossing.teacher), hf_settings={}))
+        return ResolvedModels(self.other.tokenizer, self.other.location, self.teachers, unused)
+
 
 def _sole(teachers: list[TeacherSpec]) -> ModelSpec | None:
     return teachers[0].model if teachers and not teachers[0].name else None
 
 
 def _tokenizer(recipe: Recipe, teachers: list[TeacherSpec], own: Weights | None) -> tuple[Tokenizer, str]:
-    places, given = {one.title: one.stored and one.stored.tokenizer for one in teachers}, recipe.tokenizer
+    is_own = recipe.loss.logits.cross_tokenizer and not recipe.student.is_from_teacher
+    places = {one.title: one.section.tokenizer or (one.stored and one.stored.tokenizer) for one in teachers}
+    places, given = {} if is_own else places, recipe.tokenizer
     for teacher in teachers:
         if not (teacher.recorded and teacher.section.cache):
             continue
@@ -81,12 +91,15 @@ def _tokenizer(recipe: Recipe, teachers: list[TeacherSpec], own: Weights | None)
     places["student"] = own and own.tokenizer
     location = given or next(filter(None, places.values()), None)
     if not location:
-        raise BadInput("tokenizer: neither model brings a Hugging Face tokenizer; give its folder or hf:// name")
+        lack = "the student brings no" if is_own else "neither model brings a"
+        raise BadInput(f"tokenizer: {lack} Hugging Face tokenizer; give its folder or hf:// name")
     tokenizer = Tokenizer(local_folder(location, "tokenizer"), recipe.trust_remote_code, recipe.data.chat_template)
     for owner, place in places.items():
         folder = local_folder(place, f"the {owner}'s tokenizer") if place and place != location else None
         if folder and not are_copies(tokenizer.folder, folder):
-            tokenizer.require_agreement(Tokenizer(folder, recipe.trust_remote_code), owner)
+            is_students = recipe.loss.logits.cross_tokenizer or not teachers or (given and owner == "student")
+            remedy = "`tokenizer` must be the student's" if is_students else ACROSS
+            tokenizer.require_agreement(Tokenizer(folder, recipe.trust_remote_code), owner, remedy)
     return tokenizer, location
 
 
@@ -103,6 +116,8 @@ def _random_architecture(
         base = Architecture(family="llama", ffn_hidden_size=4 * sizes["hidden_size"], **sizes)
     else:
         raise BadInput(f"student needs weights, a nemo_recipe, or a config with {listing(_SIZES)}")
+    if recipe.loss.logits.cross_tokenizer and not section.nemo_recipe:  # The teacher's ids mean nothing to it.
+        base = base.changed(vocab_size=None, hf_settings={})
     if (base.vocab_size or 0) < tokenizer.text_size:
         base = base.changed(vocab_size=round_up(tokenizer.size, 128))
     base = base.changed(seq_length=max(base.seq_length, recipe.data.seq_length))
@@ -136,10 +151,11 @@ def _with_head(arch: Architecture, recipe: Recipe, teachers: list[TeacherSpec]) 
 
 
 def require_room(owner: str, rows: int | None, positions: float, recipe: Recipe, tokenizer: Tokenizer) -> None:
+    key = "teacher.tokenizer" if owner == "teacher" and recipe.loss.logits.cross_tokenizer else "tokenizer"
     if rows is not None and rows < tokenizer.text_size:
         raise BadInput(
             f"the {owner} has {rows} rows in its embedding, and the tokenizer {tokenizer.size} tokens; "
-            f"set `tokenizer` to the {owner}'s, or resize the embedding"
+            f"set `{key}` to the {owner}'s, or resize the embedding"
         )
     if 0 < positions < recipe.data.seq_length:
         raise BadInput(
@@ -236,7 +252,9 @@ def resolve_models(
     arch = (student := _student(source_arch, weights, recipe, teachers)).arch
     require_room("student", arch.vocab_size or 0, arch.learned_positions, recipe, tokenizer)
     _require_usable(arch, recipe)
+    other = other_tokenizer(recipe, teachers, tokenizer, arch)
     for one in teachers:
-        require_room(one.title, one.vocab_size, one.positions, recipe, tokenizer)
+        positions, theirs = (0, other.tokenizer) if other else (one.positions, tokenizer)
+        require_room(one.title, one.vocab_size, positions, recipe, theirs)
         _require_teachers_modules(one, recipe)
-    return ResolvedModels(tokenizer, location, teachers, student)
+    return ResolvedModels(tokenizer, location, teachers, student, other)

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from nemo_distill.arithmetic import ceil_div
 from nemo_distill.cache.folder import TeacherCache
 from nemo_distill.data.corpus import Corpus
+from nemo_distill.data.crossing.rows import PairedMaker
 from nemo_distill.data.forms import RowMaker
 from nemo_distill.data.prompts import PromptMaker
 from nemo_distill.data.questions import Question
 from nemo_distill.data.scores import Scorer
 from nemo_distill.data.survey import Survey
+from nemo_distill.data.tokenizer import Tokenizer
 from nemo_distill.errors import BadInput
 from nemo_distill.families import nemo_warnings
 from nemo_distill.hf.config import export_warnings
@@ -179,9 +181,14 @@ def _short_steps(folder: RunFolder, corpus: Corpus | None, copies: int) -> list[
 
 
 def row_maker(recipe: Recipe, models: ResolvedModels, command: str = "run") -> RowMaker:
-    if command == "generate" or recipe.train.on_policy:
-        return PromptMaker(models.tokenizer, recipe.data, command != "generate", recipe.teachers or ())
-    return RowMaker(models.tokenizer, recipe.task, models.student.arch.num_labels, recipe.data, recipe.teachers or ())
+    def under(tokenizer: Tokenizer) -> RowMaker:
+        if command == "generate" or recipe.train.on_policy:
+            return PromptMaker(tokenizer, recipe.data, command != "generate", recipe.teachers or ())
+        return RowMaker(tokenizer, recipe.task, models.student.arch.num_labels, recipe.data, recipe.teachers or ())
+
+    maker = under(models.tokenizer)
+    maker.needs_text = recipe.loss.logits.cross_tokenizer
+    return PairedMaker(maker, under(models.other.tokenizer), models.other.crossing) if models.other else maker
 
 
 def make_plan(
@@ -204,6 +211,7 @@ def make_plan(
     if recipe.eval.score and command != "cache":
         Scorer(recipe.eval.score)
     models = resolve_models(recipe, launcher, command == "cache" or (generates and by == "teacher"), may_lack)
+    models = models.under_one_tokenizer(by) if generates else models
     recipe = with_precision(with_template_date(recipe, row_maker(recipe, models)), accelerator_for(recipe, elsewhere))
     work, resize = bare_workload(recipe, models, command, by, launcher.task, elsewhere)
     constraints, layout = work.constraints, work.layout
@@ -211,7 +219,7 @@ def make_plan(
         Fitting(work, teachers_of(models, constraints)).require_layout(resize)
     survey = look_at_data(recipe.data, maker := row_maker(recipe, models, command))
     if maker.keeps_prompts:
-        require_prompts(survey, command)
+        require_prompts(survey, command, shows_context=bool(models.other))
     teacher = TeacherSpec() if generates else choose_teacher(recipe, models, survey)
     if constraints.trains and survey.columns and recipe.train.best in _NEED_A_TEACHER and not teacher.has_logits:
         raise BadInput(f"train.best={recipe.train.best} needs a teacher; give one, or name another metric")

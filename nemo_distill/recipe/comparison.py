@@ -22,7 +22,7 @@ _TEACHER = r"(teacher|teachers\.[^.]+)"
 # Where and how a teacher runs does not change what it says.
 _OF_RUNNING = re.compile(rf"{_TEACHER}\.(backend|parallel\.\w+|url|api|api_key_env|timeout|concurrency|model)")
 _INPUT = re.compile(
-    rf"({_TEACHER}|student)\.weights|{_TEACHER}\.cache\.path|tokenizer"
+    rf"({_TEACHER}|student)\.weights|{_TEACHER}\.(cache\.path|tokenizer|chat_template)|tokenizer"
     r"|data\.(chat_template|\w+\.\d+\.(path|context))"
 )
 OF_FIRST_READER = (

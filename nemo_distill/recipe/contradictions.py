@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 def contradictions(recipe: "Recipe") -> Iterator[str]:
     """The ways in which sections contradict one another, each with its remedy."""
+    yield from _cross_tokenizer_problems(recipe)
     yield from _routing_problems(recipe)
     yield from _teacher_problems(recipe)
     yield from _on_policy_problems(recipe)
@@ -25,7 +26,33 @@ def _validation_metrics(recipe: "Recipe") -> list[str]:
     if recipe.task == "regression":
         return ["mse", "mse_to_teacher"]
     others = ["accuracy"] if recipe.task != "language_model" else ANSWER_METRICS if recipe.eval.score else []
-    return ["kl", "student_ce", "top1_agreement", *others]
+    in_bytes = ["student_bits_per_byte"] if recipe.loss.logits.cross_tokenizer else []
+    return ["kl", "student_ce", "top1_agreement", *others, *in_bytes]
+
+
+def _cross_tokenizer_problems(recipe: "Recipe") -> Iterator[str]:
+    key, logits, teacher = "loss.logits.cross_tokenizer", recipe.loss.logits, recipe.teacher
+    if not logits.cross_tokenizer:
+        for name, one in recipe.named_teachers.items():
+            for own, runs in (("tokenizer", "tokenizer"), ("chat_template", "data.chat_template")):
+                if getattr(one, own):
+                    yield f"{teacher_key(name)}.{own} needs {key}: true; for the one that both models share, set {runs}"
+        return
+    if recipe.teachers:
+        yield f"{key} pairs the student with one model, and cannot stand beside teachers; give teacher.weights"
+    if not teacher:
+        yield f"{key} needs a teacher; give teacher.weights, or remove the key"
+        return
+    unusable = {
+        "teacher.url": teacher.url and "a server's top-k lacks most tokens of a bucket; give teacher.weights",
+        "teacher.cache": teacher.cache and "a cache lacks most tokens of a bucket; remove it",
+        "loss.logits.top_k": logits.top_k and "the buckets need the whole vocabulary; remove it",
+        "loss.hidden": recipe.loss.hidden and "the models' states lie at different tokens; remove it",
+        f"loss.logits.divergence={logits.divergence}": logits.divergence != "forward_kl"
+        and "the teacher's masked buckets have no probability; use forward_kl",
+        f"task {recipe.task}": recipe.task != "language_model" and "it compares next tokens; remove the key",
+    }
+    yield from (f"{name} does not work with {key}, as {reason}" for name, reason in unusable.items() if reason)
 
 
 def _routing_problems(recipe: "Recipe") -> Iterator[str]:

@@ -14,7 +14,7 @@ class Logits(Section):
     weight: float = Field(default=1.0, ge=0)
     """Weight of the teacher's term. At 0 the teacher is used in validation alone."""
     divergence: Literal["forward_kl", "reverse_kl", "jsd", "skew_kl", "skew_reverse_kl"] = "forward_kl"
-    """How the student's distribution is compared with the teacher's. On-policy, the default is `reverse_kl`."""
+    """How the two distributions are compared. On-policy, the default is `reverse_kl`, unless `cross_tokenizer`."""
     temperature: float = Field(default=1.0, gt=0)
     """Both models' logits are divided by it."""
     scale_by_temperature: bool = True
@@ -27,6 +27,8 @@ class Logits(Section):
     """Compare only a live teacher's k likeliest tokens, and one bucket for the rest."""
     renormalize: bool = False
     """With `top_k`: drop the bucket, and renormalise both models over the k tokens, as ModelOpt does."""
+    cross_tokenizer: bool = False
+    """The teacher has another tokenizer. The run's is then the student's, and each model reads under its own."""
 
     @model_validator(mode="after")
     def _only_what_applies(self) -> "Logits":

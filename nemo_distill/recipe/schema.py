@@ -29,8 +29,9 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 BestMetric = Literal[
-    "kl", "student_ce", "top1_agreement", "student_score", "student_stopped", "accuracy", "mse", "mse_to_teacher"
-]
+    "kl", "student_ce", "top1_agreement", "student_score", "student_stopped", "accuracy", "mse", "mse_to_teacher",
+    "student_bits_per_byte",
+]  # fmt: skip
 Dtype = Literal["bf16", "fp16", "fp32"]
 
 
@@ -215,7 +216,7 @@ class Recipe(Section):
     student: Student
     """Without `weights`, `prune` or `quantize` it starts at random; `config` alone changes the teacher's shape."""
     tokenizer: InputPath | None = None
-    """`hf://org/model` or a folder. Default: the teacher's, or else the student's."""
+    """`hf://org/model` or a folder. Default: the teacher's, unless it has none or `cross_tokenizer` is set."""
     trust_remote_code: bool = False
     """Let a tokenizer, or a teacher that `transformers` runs, run the code that comes with it."""
     task: Literal["language_model", "single_label", "multi_label", "regression"] = "language_model"
@@ -240,8 +241,9 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _sections_agree(self) -> "Recipe":
         self.output_dir = self.output_dir or os.path.abspath(os.path.join("runs", self.name))
-        if self.train.on_policy and "divergence" not in self.loss.logits.model_fields_set:
-            logits = self.loss.logits.model_copy(update={"divergence": "reverse_kl"})
+        logits = self.loss.logits
+        if self.train.on_policy and not logits.cross_tokenizer and "divergence" not in logits.model_fields_set:
+            logits = logits.model_copy(update={"divergence": "reverse_kl"})
             self.loss = self.loss.model_copy(update={"logits": logits})
         if problem := next(contradictions(self), None):
             raise ValueError(problem)

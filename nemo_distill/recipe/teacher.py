@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator, model_validator
 
 from nemo_distill.recipe.models import Model
-from nemo_distill.recipe.values import InputPath, Section, about_key, seconds
+from nemo_distill.recipe.values import InputPath, Section, Template, about_key, seconds
 
 NAME = re.compile(r"[^\W\d][\w-]*")
 """Of an entry of `teachers`. An override would take a dot for a step down, and a number for an item of a list."""
@@ -36,6 +36,10 @@ class Teacher(Model):
     """What runs the weights. `auto` is `megatron` for a model that it has, and else `transformers`."""
     parallel: TeacherParallel | None = None
     """A layout of its own, on the student's ranks."""
+    tokenizer: InputPath | None = None
+    """With `loss.logits.cross_tokenizer`: `hf://org/model` or a folder. Default: the one beside its weights."""
+    chat_template: Template | None = None
+    """With `loss.logits.cross_tokenizer`: as `data.chat_template`. Default: its tokenizer's, or else the run's."""
     url: str | None = None
     """A server that runs the teacher, in place of `weights`, such as `http://host:8000/v1`."""
     model: str | None = None

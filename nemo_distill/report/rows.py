@@ -15,6 +15,7 @@ from nemo_distill.data.rows import NO_TARGET, Array, Kind
 from nemo_distill.data.sequences import PackedRows
 from nemo_distill.data.tokenizer import Tokenizer
 from nemo_distill.errors import printable
+from nemo_distill.report import pairs
 
 _OPEN, _CLOSE = "[[", "]]"
 _TARGET_STYLE = "green"
@@ -34,6 +35,8 @@ def show_data(corpus: Corpus, tokenizer: Tokenizer, show: int, as_json: bool) ->
     if as_json or show <= 0:
         return
     console.print(Text.assemble("\nTargets stand in ", (f"{_OPEN}double brackets{_CLOSE}", _TARGET_STYLE), "."))
+    if corpus.crossing:
+        console.print(pairs.LEGEND)
     for source, row, length in itertools.islice(_rows_in_turn(corpus.train), show):
         for text in _row(source, row, length, tokenizer):
             _print(console, text)
@@ -85,8 +88,16 @@ def _row(source: PackedRows, row: int, length: int, tokenizer: Tokenizer) -> Ite
         facts.append(f"channel {segment.channel}")
     if segment.teacher:
         facts.append(f"teacher {segment.teacher}")
+    view = None if len(rows.column("unanswered", row)) else segment.crossed
+    if view:
+        facts.append(f"{np.count_nonzero(view.per_target['pair'] >= 0):,} paired")
     yield Text(printable(f"\n{rows.origin(row)}: {', '.join(facts)}"), "bold")
+    if view and source.crossing:
+        yield from pairs.under_both(segment, view, source.crossing)
+        return
     yield _marked(segment.tokens, targets, tokenizer)
+    if source.crossing:
+        yield from pairs.prompt_of_teacher(rows.column("teacher_prompt", row), source.crossing)
     if len(tokens := rows.column("teacher_tokens", row)):
         yield Text("As the teacher sees it:", "bold")
         end = len(tokens) - (whole - kept)

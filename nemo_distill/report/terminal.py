@@ -16,6 +16,7 @@ PLAIN_INTERVAL = 30.0  # seconds
 _VALIDATION = {"kl": "KL", "student_ce": "student CE", "teacher_ce": "teacher CE", "top1_agreement": "agreement"}
 _VALIDATION |= {"accuracy": "accuracy", "mse": "squared error", "mse_to_teacher": "squared error to teacher"}
 _VALIDATION |= {"student_score": "student's score", "teacher_score": "teacher's score"}
+_VALIDATION |= {"student_bits_per_byte": "student's bits per byte", "teacher_bits_per_byte": "teacher's bits per byte"}
 
 
 def console(stderr: bool = False) -> Console:

@@ -112,8 +112,10 @@ def measures(record: Record, row: Row) -> list[Measure]:
         ]
     elif "answers_from" not in row:  # A model's perplexity on its own answers says nothing of their worth.
         known.append(Measure("Perplexity", "student_ce", "teacher_ce", convert=perplexity))
+        known.append(Measure("Bits per byte", "student_bits_per_byte", "teacher_bits_per_byte"))
     if "mse_to_teacher" not in row:  # In regression, agreement is no more than having the same sign.
         known.append(Measure("Top-1 agreement", "top1_agreement", is_share=True))
+    known.append(Measure("Targets that pair", "paired", is_share=True))
     return [measure for measure in known if measure.key in row]
 
 

@@ -71,7 +71,7 @@ def require_tokenizer(protocol: Protocol, tokenizer: Tokenizer, length: int | No
 def require_scores(protocol: Protocol, k: int, vocab_size: int) -> None:
     ids, key = np.array([vocab_size // 2, vocab_size // 3]), protocol.connection.key
     try:
-        protocol.targets(Document(0, ids, np.arange(2), ids[::-1], "a trial prompt"), k, vocab_size)
+        protocol.targets(Document(ids, np.arange(2), ids[::-1], np.arange(2), "a trial prompt"), k, vocab_size)
     except Refused as error:
         if error.status in (400, 422) and re.search("logprobs", str(error)):
             remedy = f"lower it, or start vLLM with --max-logprobs {k}"

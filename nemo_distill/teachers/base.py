@@ -5,11 +5,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
 from torch import Tensor
 
 from nemo_distill.data.batches import MicroBatch
 from nemo_distill.generation.batch import Request
 from nemo_distill.generation.sampler import Sampler
+from nemo_distill.losses.buckets import BucketShard
 from nemo_distill.losses.sparse import Kind, SparseTargets
 from nemo_distill.models.distiller import Distiller, Outputs, TargetGroup, Targets, tap_key
 from nemo_distill.models.gpt import dtype_of
@@ -92,6 +95,29 @@ class Teacher:
 
 class Dense(Teacher):
     """One that gives its final hidden states, and so the whole vocabulary."""
+
+    buckets: BucketShard | None = None
+
+    def load(self, device: torch.device, student: list[Distiller]) -> None:
+        super().load(device, student)
+        self._tensor_group = parallel_state.get_tensor_model_parallel_group()
+        if (crossing := self.job.corpus.crossing) and parallel_state.is_pipeline_last_stage(ignore_virtual=True):
+            tables = map(torch.from_numpy, crossing.buckets.tables)
+            self.buckets = BucketShard(tables, self._rows, self._tensor_group, device)
+
+    @property
+    def _rows(self) -> int:
+        return self.job.vocab_rows // self.job.layout.tensor
+
+    def own_rows(self, whole: Tensor) -> Tensor:
+        """Of its output layer or bias, those that the head needs beside this rank's shard of the student's."""
+        if self.buckets:
+            return self.buckets.teacher_rows(whole)
+        if self.job.layout.tensor == 1:
+            return whole
+        own = whole[self._tensor_group.rank() * self._rows :][: self._rows]
+        lacking = self._rows - len(own)
+        return F.pad(own, (0, 0) * (whole.dim() - 1) + (0, lacking)) if lacking else own
 
     @property
     def source(self) -> str | None:

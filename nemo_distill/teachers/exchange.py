@@ -42,12 +42,12 @@ class Exchange:
     def sharing(cls, batch: MicroBatch, job: Job, device: torch.device) -> tuple[list[Document], Self]:
         """This rank's documents, if a micro-batch's tensor and context ranks each work on some, and their exchange."""
         group = parallel_state.get_tensor_and_context_parallel_group()
-        shares = shared_out(documents_of(batch.sequences, job.recipe.data.isolate_documents), group.size())
-        made = [joined(document.places for document in share) for share in shares]
-        needed = [
-            batch.target_indices[own] for own in held_by_rank(batch.target_indices, len(batch.tokens), job.layout)
-        ]
-        return shares[group.rank()], cls(group, made, needed, device)
+        documents = documents_of(batch.sequences, job.recipe.data.isolate_documents)
+        shares, edges = shared_out(documents, group.size()), np.cumsum([0, *(len(one.targets) for one in documents)])
+        made = [joined(np.arange(*edges[number : number + 2]) for number in share) for share in shares]
+        held = held_by_rank(joined(one.places for one in documents), len(batch.tokens), job.layout)
+        own = [documents[number] for number in shares[group.rank()]]
+        return own, cls(group, made, list(map(np.flatnonzero, held)), device)
 
     def __len__(self) -> int:
         """The rows that this rank gets."""

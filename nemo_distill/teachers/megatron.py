@@ -19,11 +19,11 @@ from nemo_distill.teachers.base import Dense, Progress
 class OnMegatron(Dense):
     def hold(self, chunks: list[GPTModel]) -> None:
         """From `load`, while Megatron's process groups are those of the chunks."""
-        self.replica = Replica(chunks, self.job.vocab_size, self.device)
+        self.replica = Replica(chunks, self.job.for_teacher.vocab_size, self.device)
         self._tensors = [(entry.key.removeprefix(PREFIX), entry.data) for entry in sharded_tensors(chunks).values()]
 
     def answers(self, requests: list[Request], sampler: Sampler, progress: Progress) -> list[list[int]]:
-        job = self.job
+        job = self.job.for_teacher
         sizes = job.recipe.sampling.batch_size, prefill_tokens(job.recipe, job.layout)
         return Decoder(self.replica, job.asking.ends, *sizes).answers(requests, sampler, progress)
 

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from megatron.core import parallel_state
 from torch import Tensor
 
@@ -40,23 +39,15 @@ class FromTransformers(Dense):
         if not self._is_here:
             return
         assert self.spec.folders
-        job, key = self.job, f"{self.spec.key}.weights"
+        job, key = self.job.for_teacher, f"{self.spec.key}.weights"
         self._model = pretrained.load(*self.spec.folders, key, self.dtype, device, job.recipe.trust_remote_code)
         with pretrained.loading(self.spec.folders[0], key):
             weight, whole = head_of(self._model, key, job.vocab_size)
-        self._weight = self._own_rows(weight).to(self.dtype)
-        bias = None if whole.bias is None else self._own_rows(whole.bias)
+        self._weight = self.own_rows(weight).to(self.dtype)
+        bias = None if whole.bias is None else self.own_rows(whole.bias)
         self._adjustment = LogitAdjustment(bias, whole.scale, whole.soft_cap)
         self._least_filled = 1.0 if pretrained.depends_on_length(self._model) else _LEAST_FILLED
         self._require_taps()
-
-    def _own_rows(self, whole: Tensor) -> Tensor:
-        """Those of the student's vocabulary shard. Only a shard that reaches into the padding needs a copy."""
-        if self.job.layout.tensor == 1:
-            return whole
-        count = self.job.vocab_rows // self.job.layout.tensor
-        own = whole[parallel_state.get_tensor_model_parallel_rank() * count :][:count]
-        return own if len(own) == count else F.pad(own, (0, 0) * (whole.dim() - 1) + (0, count - len(own)))
 
     @torch.no_grad()
     def _require_taps(self) -> None:
@@ -100,10 +91,10 @@ class FromTransformers(Dense):
             batch.per_target |= {tap_key(name): exchange(torch.cat(own)) for name, own in parts.items()}
 
     def targets(self, batch: PackedBatch, outputs: Outputs | None) -> Targets:
-        return FinalStates(self.take_final(batch), self._weight, self._adjustment)
+        return FinalStates(self.take_final(batch), self._weight, self._adjustment, self.buckets)
 
     def answers(self, requests: list[Request], sampler: Sampler, progress: Progress) -> list[list[int]]:
-        job, found = self.job, dict[int, list[int]]()
+        job, found = self.job.for_teacher, dict[int, list[int]]()
         ranks = job.layout.ranks // job.layout.pipeline
         if self._is_here:
             own = dict(list(enumerate(requests))[dist.get_rank() % ranks :: ranks])

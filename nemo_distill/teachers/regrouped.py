@@ -42,11 +42,10 @@ class _Pooled:
 class Regrouped(OnMegatron):
     def load(self, device: torch.device, student: list[Distiller]) -> None:
         super().load(device, student)
-        job, stored = self.job, self.spec.checkpoint
+        job, stored = self.job.for_teacher, self.spec.checkpoint
         assert stored
         self._layout = layout = self.spec.layout_on(job.layout)
         self._pipeline = parallel_state.get_pipeline_model_parallel_group()
-        students_rank = parallel_state.get_tensor_model_parallel_rank()
         with groups_of(layout, job.recipe.parallel.timeout_seconds):
             config = rank_config(stored.arch, self.dtype, layout, layout.padded_vocabulary(job.vocab_rows))
             self._gpt = build_gpt(config).to(device, self.dtype).requires_grad_(False).eval()
@@ -55,15 +54,16 @@ class Regrouped(OnMegatron):
             self.hold([self._gpt])
             self._group = parallel_state.get_tensor_and_context_parallel_group()
             if self._gpt.post_process:
-                self._weight = self._output_rows(students_rank)
+                self._weight = self._output_rows()
 
-    def _output_rows(self, students_rank: int) -> Tensor:
-        """Those of the student's vocabulary shard. Collective over the teacher's tensor ranks."""
+    def _output_rows(self) -> Tensor:
+        """Its `own_rows`. Collective over the teacher's tensor ranks."""
         own, group = output_weight(self._gpt).detach(), parallel_state.get_tensor_model_parallel_group()
-        if self._layout.tensor == self.job.layout.tensor or self.spec.arch.num_labels:
+        is_cut_alike = self._layout.tensor == self.job.layout.tensor and not self.buckets
+        if is_cut_alike or group.size() == 1 or self.spec.arch.num_labels:
             return own
         dist.all_gather_into_tensor(whole := own.new_empty(len(own) * group.size(), own.shape[1]), own, group=group)
-        rows = whole[: self.job.vocab_rows].chunk(self.job.layout.tensor)[students_rank]
+        rows = self.own_rows(whole[: self.job.for_teacher.vocab_rows])
         return rows.clone() if self.job.layout.tensor > 1 else rows
 
     def annotate(self, batches: list[MicroBatch]) -> None:
@@ -119,7 +119,7 @@ class Regrouped(OnMegatron):
                 if name in states:
                     batch.per_target[tap_key(name)] = pooled.exchange(states[name].squeeze(1))
                 elif self._gpt.post_process:
-                    size = len(batch.target_indices), self.spec.hidden_size
+                    size = len(batch.target_indices) * (not self.buckets), self.spec.hidden_size
                     batch.per_target[tap_key(name)] = torch.empty(size, dtype=self.dtype, device=self.device)
         for batch, name in itertools.product(batches, self.taps):  # only now, so that no stage has waited for the last
             self._send_to_last_stage(batch, name)
@@ -136,7 +136,7 @@ class Regrouped(OnMegatron):
             dist.recv(batch.per_target[tap_key(name)], dist.get_global_rank(self._pipeline, stage), self._pipeline)
 
     def targets(self, batch: PackedBatch, outputs: Outputs | None) -> Targets:
-        return FinalStates(self.take_final(batch), self._weight)
+        return FinalStates(self.take_final(batch), self._weight, buckets=self.buckets)
 
 
 def _tokens_in(documents: list[Document]) -> int:

@@ -13,6 +13,7 @@ from nemo_distill.generation.sampler import Sampler
 from nemo_distill.launch import rank_io
 from nemo_distill.launch.messages import Progress
 from nemo_distill.models.distiller import STUDENT, TEACHER
+from nemo_distill.plan.job import Job
 from nemo_distill.training.runner import ModelRunner
 
 
@@ -35,6 +36,14 @@ class GreedyAnswers:
     def _tokenizer(self) -> Any:
         return load_pretrained(self._job.asking.tokenizer, self._job.recipe.trust_remote_code)
 
+    def _job_of(self, owner: str) -> Job:
+        return self._job.for_teacher if owner == TEACHER else self._job
+
+    def _text(self, tokens: list[int], owner: str) -> str:
+        if owner == TEACHER and (crossing := self._job.corpus.crossing):
+            return crossing.teacher.decode(tokens)
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
     def forget_students(self) -> None:
         self._known[STUDENT] = {}
 
@@ -51,12 +60,12 @@ class GreedyAnswers:
 
     def to_questions(self, questions: list[Question], by: str, length: int | None = None) -> list[list[int]]:
         """A `length` takes the place of the recipe's limits."""
-        requests = []
+        requests, job = [], self._job_of(by)
         for question in questions:
             prompt, own = question.teacher_prompt if by == TEACHER else question.prompt, len(question.prompt)
-            limit = self._job.answer_limit(own, len(prompt) - own)
+            limit = job.answer_limit(own, len(prompt) - own)
             if length is not None:
-                limit = int(min(length, self._job.most_positions + 1 - len(prompt)))
+                limit = int(max(min(length, job.most_positions + 1 - len(prompt)), 0))
             requests.append(Request(prompt, limit, teacher=question.teacher if by == TEACHER else ""))
         return self.to(requests, by)
 
@@ -71,10 +80,8 @@ class GreedyAnswers:
             row: dict[str, Any] = {"origin": question.origin, "prompt": question.text}
             row |= {} if question.reference is None else {"reference": question.reference}
             for owner, answers in written.items():
-                stopped = any(token in self._job.asking.ends for token in answers[number][-1:])
-                text = self._tokenizer.decode(
-                    answers[number][: -1 if stopped else None], clean_up_tokenization_spaces=False
-                )
+                stopped = any(token in self._job_of(owner).asking.ends for token in answers[number][-1:])
+                text = self._text(answers[number][: -1 if stopped else None], owner)
                 row |= {owner: text, f"{owner}_stopped": stopped}
                 if scorer:
                     row[f"{owner}_score"] = scorer(text, question.reference, question.record, question.origin)

@@ -68,7 +68,7 @@ def server_warnings(plan: Plan, elsewhere: bool) -> Iterator[str]:
 
 def _facts(plan: Plan) -> facts.Facts:
     yield from facts.of_models(plan)
-    yield "Tokenizer", f"{plan.recipe.tokenizer}, {plan.models.tokenizer.size:,} tokens"
+    yield from facts.of_tokenizers(plan)
     yield "Layout", f"{plan.layout}, {plan.recipe.train.precision}"
     if plan.constraints.trains:
         yield from facts.of_batch(plan)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from nemo_distill.data.corpus import prepare_corpus
+from nemo_distill.data.crossing.rows import PairedMaker
 from nemo_distill.data.forms import RowMaker
 from nemo_distill.data.questions import Question, spread
 from nemo_distill.data.rows import NO_TARGET
@@ -23,13 +24,14 @@ from nemo_distill.launch.launcher import Launcher, run_as_leader
 from nemo_distill.launch.server import server_for
 from nemo_distill.manifest import require_undamaged
 from nemo_distill.plan.constraints import LayoutConstraints
+from nemo_distill.plan.crossing import other_tokenizer
 from nemo_distill.plan.disks import preparation_needs, require_space
 from nemo_distill.plan.finding import find_teachers
 from nemo_distill.plan.fitting import Fitting
 from nemo_distill.plan.job import Asking, Job
 from nemo_distill.plan.machine import Machine
 from nemo_distill.plan.memory import Decoded
-from nemo_distill.plan.models import ResolvedModels, require_room
+from nemo_distill.plan.models import ACROSS, ResolvedModels, require_room
 from nemo_distill.plan.placement import accelerator_for, wanted_layout
 from nemo_distill.plan.plan import row_maker
 from nemo_distill.plan.preparation import Preparation
@@ -63,6 +65,7 @@ _USED = (
         "parallel",
         "hardware",
         "trust_remote_code",
+        "loss.logits.cross_tokenizer",
         "eval",
         "sampling.max_new_tokens",
         "sampling.batch_size",
@@ -92,7 +95,9 @@ class Prompts:
                 )
             if any(token >= job.vocab_size for prompt in prompts for token in prompt):
                 raise BadInput("--prompt holds the image token, which a text model lacks; remove it")
-            return [Question(prompt, prompt, teacher=next(iter(job.recipe.teachers or [""]))) for prompt in prompts]
+            theirs = map((maker.teacher if isinstance(maker, PairedMaker) else maker).prompt_ids, self.texts)
+            name = next(iter(job.recipe.teachers or [""]))
+            return [Question(own, tuple(other), teacher=name) for own, other in zip(prompts, theirs, strict=True)]
         count = (job.recipe.shown_samples or _SAMPLES) if self.count is None else self.count
         if job.recipe.shown_samples and (
             asked := job.asking.questions
@@ -108,7 +113,10 @@ def _opening(segment: Segment) -> Question:
     """What precedes a row's first target, or the start of a text."""
     first = int(np.argmax(segment.labels != NO_TARGET))
     prompt = tuple(segment.tokens[: first + 1 if first else min(_OPENING, len(segment.tokens) // 2 + 1)].tolist())
-    return Question(prompt, prompt, teacher=segment.teacher)
+    if not (view := segment.crossed):
+        return Question(prompt, prompt, teacher=segment.teacher)
+    later = np.flatnonzero(view.labels != NO_TARGET)[view.hosts >= len(prompt) - 1]
+    return Question(prompt, tuple(view.tokens[: later[0] + 1 if len(later) else None].tolist()))
 
 
 def _checked_layout(
@@ -164,7 +172,7 @@ def _other_model(location: str, recipe: Recipe, models: ResolvedModels, ctx: Com
     weights, own = find_weights(location, "--model", ctx.launcher), models.student.arch
     if weights.tokenizer:
         theirs = Tokenizer(local_folder(weights.tokenizer, "--model"), recipe.trust_remote_code)
-        models.tokenizer.require_agreement(theirs, "model of --model")
+        models.tokenizer.require_agreement(theirs, "model of --model", "give a model with the student's tokenizer")
     if weights.arch.num_labels != own.num_labels or head_order(weights.arch, own):
         wanted = f"a classifier with the run's {own.num_labels} labels, in their order" if own.num_labels else ""
         raise BadInput(f"--model: {location} has another head than the student; give {wanted or 'a language model'}")
@@ -192,11 +200,13 @@ def _evaluate(
 ) -> dict[str, Any]:
     require_undamaged(folder.path / "tokenizer")
     tokenizer = Tokenizer(folder.path / "tokenizer", recipe.trust_remote_code, recipe.data.chat_template)
-    for teacher in (teachers := find_teachers(recipe, ctx.launcher, needs_weights=False)):
+    teachers, arch = find_teachers(recipe, ctx.launcher, needs_weights=False), folder.record().student
+    other = other_tokenizer(recipe, teachers, tokenizer, arch)
+    for teacher in () if other else teachers:
         if teacher.stored and (location := teacher.stored.tokenizer):
             theirs = Tokenizer(local_folder(location, f"{teacher.key}.weights"), recipe.trust_remote_code)
-            tokenizer.require_agreement(theirs, teacher.title)
-    models = ResolvedModels(tokenizer, str(tokenizer.folder), teachers, ModelSpec(folder.record().student))
+            tokenizer.require_agreement(theirs, teacher.title, ACROSS)
+    models = ResolvedModels(tokenizer, str(tokenizer.folder), teachers, ModelSpec(arch), other)
     recipe = with_template_date(recipe, row_maker(recipe, models))
     with _scored(folder, which, recipe, models, ctx) as (subject, student):
         models = models.with_student(student.arch)
@@ -205,7 +215,8 @@ def _evaluate(
         asked = prompts.questions(row_maker(recipe, models), job) if recipe.task == "language_model" else []
         metrics, written = ctx.on_ranks(Entrypoint.EVALUATE, job, asked, prompts.length(recipe))
     columns = {"prompt": [question.prompt for question in asked]} | written
-    texts = {owner: tokenizer.pretrained.batch_decode(rows) for owner, rows in columns.items()}
+    readers = {"teacher": other.tokenizer} if other else {}
+    texts = {owner: readers.get(owner, tokenizer).pretrained.batch_decode(rows) for owner, rows in columns.items()}
     samples = [{owner: column[number] for owner, column in texts.items()} for number in range(len(asked))]
     for sample, question in zip(samples, asked, strict=True):
         sample |= {} if question.reference is None else {"reference": question.reference}

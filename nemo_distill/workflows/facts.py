@@ -48,6 +48,21 @@ def of_models(plan: Plan) -> Facts:
         yield "Frozen", f"{frozen:,} parameters"
 
 
+def of_tokenizers(plan: Plan) -> Facts:
+    yield "Tokenizer", f"{plan.recipe.tokenizer}, {plan.models.tokenizer.size:,} tokens"
+    if not (other := plan.models.other):
+        return
+    borrowed = ", under the run's chat template" if other.borrows_template else ""
+    yield "Teacher's tokenizer", f"{other.location}, {other.tokenizer.size:,} tokens{borrowed}"
+    counts, about = plan.survey.columns, "" if plan.survey.exact else "about "
+    paired = "known once the student has answered" if counts["tokens"] else "unknown"
+    if counts["given_targets"]:
+        paired = f"{about}{counts['paired_targets'] / counts['given_targets']:.1%} of the targets"
+    if counts["tokens"]:
+        paired += f"; the teacher reads {counts['cross_tokens_in_all'] / counts['tokens_in_all']:.2f} times the tokens"
+    yield "Paired", f"{paired}; {other.crossing.buckets.student.max() + 1:,} buckets"
+
+
 def of_length(plan: Plan) -> Facts:
     train, about = plan.recipe.train, "" if plan.survey.exact or plan.recipe.train.steps else "about "
     if steps := plan.steps:

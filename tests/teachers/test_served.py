@@ -41,7 +41,7 @@ def test_any_targets_of_a_document_get_their_own_top_k(server, models, api, seed
     tokens, server.max_logprobs = draw.integers(3, tiny.VOCABULARY, 20), k
     targets = np.sort(draw.choice(20, 7, replace=False))
     labels = np.append(tokens, 9)[targets + 1]
-    found = protocol(server, api=api).targets(Document(0, tokens, targets, labels, ""), k, tiny.VOCABULARY)
+    found = protocol(server, api=api).targets(Document(tokens, targets, labels, targets, ""), k, tiny.VOCABULARY)
     row = {"input_ids": [*tokens.tolist(), 9]}
     logs = reference.outputs(reference.load(models("llama")), row)[0].detach().log_softmax(1)[targets]
     assert found["indices"].tolist() == logs.topk(k).indices.tolist()
@@ -155,7 +155,7 @@ def test_logits_are_not_taken_for_log_probabilities(server):
     scores, ids = server._scores, np.arange(5, 9)
     server._scores = lambda *given: [(*rest, [(n, value + 9) for n, value in top]) for *rest, top in scores(*given)]
     with pytest.raises(Refused, match="--logprobs-mode"):
-        protocol(server).targets(Document(0, ids, np.arange(3), ids[1:], ""), 5, tiny.VOCABULARY)
+        protocol(server).targets(Document(ids, np.arange(3), ids[1:], np.arange(3), ""), 5, tiny.VOCABULARY)
 
 
 def test_a_server_that_is_down_fails_a_check_here_and_warns_for_a_cluster(pair, models, tmp_path, capsys):
