@@ -44,6 +44,7 @@ lint: install
 # Ranks take huge pages, so the head does here. GSM8K=FILE gives real chat rows in place of random ones.
 bench: .venv/peers .venv/trl
 	THP_MEM_ALLOC_ENABLE=1 PYTHONPATH=.venv/peers $(BIN)/python scripts/bench/head.py
+	THP_MEM_ALLOC_ENABLE=1 PYTHONPATH=.venv/trl $(BIN)/python scripts/bench/cross_tokenizer.py
 	$(BIN)/python scripts/bench/step.py
 	$(BIN)/python scripts/bench/step.py --chat $(GSM8K)
 	PYTHONPATH=.venv/trl $(BIN)/python scripts/bench/generation.py

@@ -42,7 +42,7 @@ def _vocabulary(
 def other_tokenizer(
     recipe: Recipe, teachers: list[TeacherSpec], own: Tokenizer, student: Architecture
 ) -> OtherTokenizer | None:
-    if not recipe.loss.logits.cross_tokenizer:
+    if not (recipe.loss.logits.cross_tokenizer and teachers):  # An export looks for no teacher.
         return None
     (teacher,) = teachers
     if not (location := teacher.section.tokenizer or (teacher.stored and teacher.stored.tokenizer)):

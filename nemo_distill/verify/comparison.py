@@ -23,6 +23,7 @@ from nemo_distill.recipe.loss import Logits
 from nemo_distill.recipe.models import Model as Section
 from nemo_distill.runs.folder import RunFolder
 from nemo_distill.specs.architecture import Architecture
+from nemo_distill.verify import across
 from nemo_distill.verify.inputs import model_class
 from nemo_distill.verify.reference import Model, label_term, step_loss, taught_by, teacher_term
 from nemo_distill.verify.twins import STEPS
@@ -94,7 +95,9 @@ class _Run:
             job.teacher.members or [job.teacher],
         )
         self._teachers = {
-            one.name: Model(one.arch, self._twin(one.section, one.arch), job) for one in self._specs if one.model
+            one.name: Model(one.arch, self._twin(one.section, one.arch), job, is_teacher=True)
+            for one in self._specs
+            if one.model
         }
         states = [_stored_state(job, step) for step in range(1, STEPS + 1)]
         self._states = [self._state_before(states[0]), *states]
@@ -167,13 +170,16 @@ class _Run:
         ours = [student(sequence, [])[0] for sequence in sequences]
         theirs = [torch.zeros_like(logits) for logits in ours]
         for (name, teacher), (sequence, logits) in itertools.product(
-            self._teachers.items(), zip(sequences, theirs, strict=True)
+            () if job.corpus.crossing else self._teachers.items(), zip(sequences, theirs, strict=True)
         ):
             own = taught_by(sequence, name)
             logits[own] = teacher(sequence, [])[0][own]
         names = ("mse", "mse_to_teacher") if task == "regression" else ("student_ce", "kl")
         terms = {names[0]: [label_term(task, *pair) for pair in zip(sequences, ours, strict=True)]}
-        if all(spec.is_live for spec in self._specs):
+        if crossing := job.corpus.crossing:
+            both = ((one, logits, self._teachers[""](one, [])[0]) for one, logits in zip(sequences, ours, strict=True))
+            terms["kl"] = [across.terms(crossing.buckets, Logits(), *each)[1] for each in both]
+        elif all(spec.is_live for spec in self._specs):
             terms[names[1]] = [teacher_term(job, Logits(), *each) for each in zip(sequences, ours, theirs, strict=True)]
         errors = {
             "validation": _worst((_relative(row[name], torch.cat(parts).mean()), name) for name, parts in terms.items())

@@ -16,6 +16,8 @@ from nemo_distill.specs.layout import Layout
 from nemo_distill.verify import twins
 from nemo_distill.verify.cases import Case
 
+_LETTERS = "abcde"
+
 
 def model_class(arch: Architecture) -> Any:
     return transformers.AutoModelForSequenceClassification if arch.num_labels else transformers.AutoModelForCausalLM
@@ -26,16 +28,27 @@ def hf_model(arch: Architecture, task: str) -> Any:
     return model_class(arch).from_config(transformers.AutoConfig.for_model(**config)).eval()
 
 
-def _write_model(folder: Path, arch: Architecture, task: str, words: int) -> None:
-    model = hf_model(arch, task)
+def _tokenizer(words: int, recipe: Recipe, owner: str) -> Any:
+    """Across tokenizers, each model merges the letters in its own way. Otherwise rows are ids."""
+    names, merges, draw = ["w0", "w1", *_LETTERS], list[tuple[str, str]](), random.Random(owner)
+    while recipe.loss.logits.cross_tokenizer and len(names) < words:
+        first, second = draw.choice(names[2:]), draw.choice(_LETTERS)
+        if first + second not in names:
+            names.append(first + second)
+            merges.append((first, second))
+    numbered = tokenizers.models.WordLevel({f"w{number}": number for number in range(words)}, "w0")
+    model = tokenizers.models.BPE(dict(zip(names, range(words), strict=True)), merges) if merges else numbered
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(model), eos_token="w1")
+
+
+def _write_model(folder: Path, arch: Architecture, recipe: Recipe, words: int) -> None:
+    model = hf_model(arch, recipe.task)
     for name, weight in model.named_parameters():
         if weight.dim() == 1:  # Norms of ones and biases of zeros would hide a mix-up.
             weight.data.normal_(float(name.endswith("weight") and not arch.layernorm_zero_centered_gamma), 0.2)
         weight.data.copy_(weight.bfloat16())  # Both precisions start from the same numbers.
     model.save_pretrained(folder)
-    numbered = tokenizers.models.WordLevel({f"w{number}": number for number in range(words)}, "w0")
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(numbered), eos_token="w1")
-    tokenizer.save_pretrained(folder)
+    _tokenizer(words, recipe, folder.name).save_pretrained(folder)
 
 
 def _row(draw: random.Random, recipe: Recipe, words: int, num_labels: int | None) -> dict[str, Any]:
@@ -49,6 +62,9 @@ def _row(draw: random.Random, recipe: Recipe, words: int, num_labels: int | None
         }
         return {"input_ids": ids, "label": labels[recipe.task]} | routed
     prompt = draw.randrange(1, len(ids) - 1)
+    if recipe.loss.logits.cross_tokenizer:
+        text = "".join(_LETTERS[number % len(_LETTERS)] for number in ids)
+        return {"prompt": text[:prompt], "completion": text[prompt:]}
     row: dict[str, Any] = {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}
     if not recipe.named_teachers and not recipe.loss.lm.weight:  # Then the rows are the teacher.
         row["logprobs_indices"] = [draw.sample(range(words), 2) for _ in ids[prompt:]]
@@ -61,8 +77,8 @@ def write_inputs(cases: list[tuple[Case, Layout, Path]]) -> None:
         words, draw = twins.vocabulary(layout), random.Random(0)
         torch.manual_seed(0)
         for teacher in twins.teachers_of(case, layout):
-            _write_model(folder / teacher.key, teacher.arch, case.recipe.task, words)
-        _write_model(folder / "student", twin := twins.twin_of(case.student, layout, False), case.recipe.task, words)
+            _write_model(folder / teacher.key, teacher.arch, case.recipe, words)
+        _write_model(folder / "student", twin := twins.twin_of(case.student, layout, False), case.recipe, words)
         for name, count in (("train", 8 * twins.global_batch_size(case, layout)), ("validation", 6)):
             rows = (_row(draw, case.recipe, words, twin.num_labels) for _ in range(count))
             (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

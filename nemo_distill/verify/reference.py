@@ -5,6 +5,7 @@ It shares no code with `losses/`. Shapes: n targets, V the vocabulary or a class
 
 import collections
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, cast
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_distill.cache.folder import TeacherCache
+from nemo_distill.data.crossing.views import TeacherView
 from nemo_distill.data.sequences import Segment, Sequence
 from nemo_distill.families import FAMILIES
 from nemo_distill.families.weights import ModuleNames
@@ -20,6 +22,7 @@ from nemo_distill.hf.files import Tensors, hf_named
 from nemo_distill.plan.job import Job
 from nemo_distill.recipe.loss import Logits
 from nemo_distill.specs.architecture import Architecture
+from nemo_distill.verify import across
 from nemo_distill.verify.inputs import hf_model
 
 
@@ -41,6 +44,7 @@ class Model:
     arch: Architecture
     tensors: Tensors
     job: Job
+    is_teacher: bool = False
 
     def __post_init__(self) -> None:
         plain, lora = dict(self.tensors), self.job.recipe.student.lora
@@ -68,7 +72,8 @@ class Model:
 
     def __call__(self, sequence: Sequence, names: list[str]) -> tuple[Tensor, Tensors]:
         """The logits, and the outputs of named modules, at the sequence's targets."""
-        segments, found = sequence.segments, collections.defaultdict(list)
+        segments = [(self.is_teacher and one.crossed) or one for one in sequence.segments]
+        size, found = (self.job.for_teacher if self.is_teacher else self.job).vocab_size, collections.defaultdict(list)
         for document in [[part] for part in segments] if self.job.recipe.data.isolate_documents else [segments]:
             tokens, labels = (_joined(document, column) for column in ("tokens", "labels"))
             states: Tensors = {}
@@ -76,7 +81,7 @@ class Model:
             logits = torch.func.functional_call(self._model, self._named, (tokens[None],)).logits
             for hook in hooks:
                 hook.remove()
-            found[""].append(logits if self.arch.num_labels else logits[0, labels >= 0, : self.job.vocab_size])
+            found[""].append(logits if self.arch.num_labels else logits[0, labels >= 0, :size])
             for name, values in states.items():
                 found[name].append(values[labels >= 0])
         return torch.cat(found.pop("")), {name: torch.cat(parts) for name, parts in found.items()}
@@ -86,7 +91,7 @@ Teachers = dict[str, Model]
 """By name."""
 
 
-def _joined(segments: list[Segment], column: str) -> Tensor:
+def _joined(segments: Iterable[Segment | TeacherView], column: str) -> Tensor:
     return torch.from_numpy(np.concatenate([getattr(segment, column) for segment in segments]).astype(np.int64))
 
 
@@ -175,6 +180,9 @@ def _terms(job: Job, student: Model, teachers: Teachers, sequence: Sequence) -> 
         if spec.is_live:
             with torch.no_grad():
                 every, their_states = teachers[spec.name](sequence, [pair.teacher for pair in loss.hidden])
+            if crossing := job.corpus.crossing:
+                logits = across.terms(crossing.buckets, loss.logits, sequence, ours, every)[0]
+                continue
             theirs = every[own]
         if loss.logits.weight and own.any():
             logits = logits.masked_scatter(own, teacher_term(job, loss.logits, sequence, ours[own], theirs))

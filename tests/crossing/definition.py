@@ -81,6 +81,14 @@ class Definition:
         wanted = zip(self.student.starts(ours, text), (self.keys[0][token] for token in ours), strict=True)
         return [theirs.index(one) if one in theirs else None for one in wanted]
 
+    def on_policy(self, prompt, answer, teachers_prompt):
+        """Both `Side`s of an answer that the student wrote, and its text."""
+        has_end = self.student.names[answer[-1]] in ENDS
+        text = b"".join(self.student.bytes[token] for token in answer[: len(answer) - has_end])
+        read = self.teacher.encode(text) + ([self.teacher.names.index("<|stop|>")] if has_end else [])
+        both = (prompt, answer), (teachers_prompt, read)
+        return *(Side(first + new, [range(len(first), len(first + new))]) for first, new in both), text
+
     def bucket_logits(self, logits, side):
         members = self._members[side]
         return logits[: members.shape[1]].double().expand_as(members).masked_fill(~members, -math.inf).logsumexp(1)

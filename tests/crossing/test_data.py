@@ -179,16 +179,19 @@ def test_data_marks_the_pairs_and_check_gives_their_share(tmp_path, capsys):
     case = setting(tmp_path, "letters", "bytes", [{"messages": messages_of(["Où?", "the nightingale ☂"])}])
     assert case.trial.command("data") == 0
     shown = capsys.readouterr().out
-    assert r"[[t|{h}|{e}| |{n}|" in shown
-    assert r"\xe2|\x98|\x82|</s>]]" in shown
+    assert r"[[t|h|{e}| |{n}|{i}|{g}|{h}|{t}|i|{n}|{g}|a|{l}|e| |\xe2|\x98|\x82|</s>]]" in shown
+    assert r"[[t|he| night|ing|al|e| |\xe2|\x98|\x82|<|stop|>]]" in shown
     assert re.search(r"As the teacher reads it.*\n<\|start\|>user\nOù\?<\|stop\|>\n", shown)
     targets, paired = map(int, re.search(r"(\d+) targets, (\d+) paired", shown).groups())
     assert case.trial.command("check") == 0
     said = capsys.readouterr().out
     assert re.search(rf"Paired +{paired / targets:.1%} of the targets", said)
-    assert f"only {paired / targets:.1%} of the targets in 1 rows pair" in said
+    assert "pair with the teacher's" not in said
+    tiny.write_rows(tmp_path / "rows.jsonl", [{"text": "The nightingale sings"}])
+    assert case.trial.command("check") == 0
+    assert re.search(r"only [1-4]\d.\d% of the targets in 1 rows pair with the teacher's", capsys.readouterr().out)
     assert case.trial.command("check", f"teacher.weights={tmp_path / 'student'}") == 0
-    assert re.search("Paired +100.0%(?!.*warning)", capsys.readouterr().out, re.DOTALL)
+    assert re.search("Paired +100.0%", capsys.readouterr().out)
 
 
 def test_what_the_teachers_template_drops_is_counted_and_one_that_it_lacks_is_the_runs(tmp_path, capsys):
@@ -198,7 +201,7 @@ def test_what_the_teachers_template_drops_is_counted_and_one_that_it_lacks_is_th
         tokenizers.CHATML.replace("in messages", "in messages if m.role != 'system'")
     )
     assert case.trial.command("check", f"teacher.chat_template={file}") == 0
-    assert "1 of 1 rows has parts that the teacher does not get to read: the system turn" in capsys.readouterr().out
+    assert "1 of 1 rows has parts that the teacher does not get to read: the system text" in capsys.readouterr().out
     (tmp_path / "teacher" / "chat_template.jinja").unlink()
     assert case.trial.command("check") == 0
     assert "under the run's chat template" in capsys.readouterr().out

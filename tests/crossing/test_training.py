@@ -164,11 +164,7 @@ def test_on_policy_the_teacher_reads_the_bytes_that_the_student_wrote(tmp_path, 
     for messages in prompts:
         own, other = (words.apply_chat_template(messages, add_generation_prompt=True) for words in case.words)
         answer = reference.greedy(case.student, own, 9, ends, len(case.words[0]))
-        text = b"".join(definition.student.bytes[token] for token in answer if token not in ends)
-        read = definition.teacher.encode(text) + [2] * (answer[-1] in ends)
-        both = [
-            Side(first + new, [range(len(first), len(first + new))]) for first, new in ((own, answer), (other, read))
-        ]
+        *both, text = definition.on_policy(own, answer, other)
         sides.append((*both, [text]))
     assert any("\ufffd" in texts[0].decode(errors="replace") for *_, texts in sides)
     assert_step_equals(case, targets_of(case, sides), HALF | {"lm": {}})

@@ -1,13 +1,17 @@
 """The loss of a case, from plain `transformers` in float64, and the gradients that a run stored."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 import transformers
 
 from nemo_distill.hf.config import exported_family
 from tests import reference, tiny
+from tests.crossing import tokenizers
+from tests.crossing.definition import Definition, chat_side, text_side
 from tests.losses.reference import divergence
-from tests.pairs.inputs import BETA1, CACHED_ENTRIES, LORA, NEW_TOKENS, loss_of, rows_of, teacher_of
+from tests.pairs.inputs import BETA1, CACHED_ENTRIES, LORA, NEW_TOKENS, OTHER_TOKENIZER, loss_of, rows_of, teacher_of
 from tests.trial import by_hf_name, unstacked
 
 
@@ -42,13 +46,39 @@ def teachers_by_row(case, inputs):
     return [loaded[owner] for owner in owners]
 
 
+@functools.cache
+def _definition():
+    return Definition(tiny.tokenizer(), tokenizers.tokenizer(OTHER_TOKENIZER))
+
+
+def _teachers_prompt(written):
+    return _definition().teacher.tokenizer.apply_chat_template(written["messages"][:1], add_generation_prompt=True)
+
+
+def _across_tokenizers(case, student, teacher, written, row):
+    definition, loss = _definition(), loss_of(case)
+    words = definition.student.tokenizer, definition.teacher.tokenizer
+    if case.answers == "on_policy":
+        answer = reference.greedy(student, prompt := reference.prompt_of(row), NEW_TOKENS)
+        *sides, text = definition.on_policy(prompt, answer, _teachers_prompt(written))
+        loss |= {"lm": {}}
+    elif case.data == "text":
+        sides, text = [text_side(one, written["text"]) for one in words], written["text"].encode()
+    else:
+        sides, text = [chat_side(one, written["messages"]) for one in words], written["messages"][1]["content"].encode()
+    return definition.losses(definition.targets(student, teacher, *sides, [text]), loss)
+
+
 def token_losses(case, inputs, student, projections):
     teachers = teachers_by_row(case, inputs) if case.teacher not in ("rows", "no_teacher") else [None] * 4
     loss, found = loss_of(case), []
     if case.teacher == "top_k_cache" or case.kind == "served":
         loss = loss | {"logits": loss.get("logits", {}) | {"top_k": CACHED_ENTRIES}}
-    for number, (_, row, teacher_row) in enumerate(rows_of(case)):
+    for number, (written, row, teacher_row) in enumerate(rows_of(case)):
         teacher = teachers[number]
+        if case.loss == "cross_tokenizer":
+            found.append(_across_tokenizers(case, student, teacher, written, row))
+            continue
         if case.student == "classifier":
             found.append(_classifier_loss(student, teacher, row, number % 3, loss, projections))
             continue
@@ -67,14 +97,20 @@ def samples(case, inputs, student):
     models = {"student": [student] * 4} | (
         {"teacher": teachers_by_row(case, inputs)} if case.teacher in ("live", "nemo") else {}
     )
-    prompts = [reference.prompt_of(row) for _, row, _ in rows_of(case) if "labels" in row]
-    decode = tiny.tokenizer().decode
+
+    def answer(owner, model, written, row):
+        if owner == "teacher" and case.loss == "cross_tokenizer":
+            words = _definition().teacher.tokenizer
+            ids = reference.greedy(model, _teachers_prompt(written), NEW_TOKENS, (0, 2), len(words))
+            return words.decode(ids[:-1] if ids[-1] in (0, 2) else ids)
+        return (
+            tiny.tokenizer().decode(reference.greedy(model, reference.prompt_of(row), NEW_TOKENS)).removesuffix("</s>")
+        )
+
     return [
-        {
-            owner: decode(reference.greedy(each[number], prompt, NEW_TOKENS)).removesuffix("</s>")
-            for owner, each in models.items()
-        }
-        for number, prompt in enumerate(prompts)
+        {owner: answer(owner, each[number], written, row) for owner, each in models.items()}
+        for number, (written, row, _) in enumerate(rows_of(case))
+        if "labels" in row
     ]
 
 

@@ -15,7 +15,7 @@ FEATURES = {
     "kind": ("colocated", "own_layout", "transformers", "served", "several"),
     "student": ("whole", "random", "pruned", "lora", "classifier", "quantized", "frozen"),
     "family": (*DENSE, "mixtral", "qwen3_moe"),
-    "loss": ("forward_kl", "reverse_kl", "jsd", "top_k", "dft", "hidden"),
+    "loss": ("forward_kl", "reverse_kl", "jsd", "top_k", "dft", "hidden", "cross_tokenizer"),
     "data": ("ids", "text", "chat", "megatron", "context"),
     "layout": ("one", "dp2", "tp2-sp", "pp2", "pp2-interleaved", "cp2", "ep2"),
     "answers": ("given", "on_policy"),
@@ -52,10 +52,15 @@ _REFUSALS = [
     (["served", "transformers"], ["classifier"], "teacher.(url|backend: transformers) does not apply to task"),
     (["transformers"], ["nemo"], "has no config.json, so transformers cannot load it"),
     (["quantized"], ["gpt2"], "student.quantize cannot export a GPT-2"),
+    (["cross_tokenizer"], [*CACHES, "served", "classifier"], "does not work with loss.logits.cross_tokenizer"),
+    (["cross_tokenizer"], ["rows", "no_teacher"], "loss.logits.cross_tokenizer needs a teacher"),
+    (["cross_tokenizer"], ["several"], "loss.logits.cross_tokenizer pairs the student with one model"),
+    (["cross_tokenizer"], ["ids", "megatron"], "loss.logits.cross_tokenizer needs text"),
     (DENSE, ["ep2"], "parallel.expert=2 needs a model with experts"),
 ]
 REFUSED = {frozenset(pair): words for first, second, words in _REFUSALS for pair in itertools.product(first, second)}
 UNSAYABLE = {frozenset(("rows", "megatron"))}  # Such files have no columns.
+UNSAYABLE |= {frozenset(("cross_tokenizer", "context"))}  # It needs no cache there, and is in tests/crossing.
 UNSAYABLE |= set(map(frozenset, [("served", "nemo"), *itertools.product(FEATURES["kind"][1:], ("rows", "no_teacher"))]))
 
 

@@ -11,6 +11,7 @@ import torch
 from nemo_distill.launch.hardware import gpus
 from nemo_distill.verify.server import StandIn
 from tests import reference, tiny
+from tests.crossing import tokenizers
 from tests.data.test_indexed import write_pair
 from tests.layouts import parallel
 from tests.trial import Trial
@@ -22,7 +23,7 @@ _FAMILIES = {
     # No on-policy row has 33 tokens. Its last is no input of ours, and would turn the reference's to the long factors.
     "mistral": tiny.MIXED | tiny.longrope(16) | {"head_dim": 16, "original_max_position_embeddings": 32},
     "qwen2": tiny.MIXED | {"use_sliding_window": True},
-    "gemma3_text": tiny.GEMMA,
+    "gemma3_text": tiny.GEMMA | {"bos_token_id": 1, "eos_token_id": 2},
     "phi3": {"sliding_window": 8, "partial_rotary_factor": 0.5},
     "smollm3": tiny.YARN | {"no_rope_layers": [1, 0, 1, 0]},
     "mixtral": _EXPERTS,
@@ -30,6 +31,7 @@ _FAMILIES = {
 }
 # A server's softmax spans the rows that pad its vocabulary, so that one has none.
 _SIZES = {"student": {}, "teacher": {"hidden_size": 48, "vocab_size": 320}, "second": {}, "server": {"hidden_size": 48}}
+_SIZES["foreign"] = {"hidden_size": 48}
 _LOSSES = {
     "forward_kl": {},
     "reverse_kl": {"logits": {"divergence": "reverse_kl"}},
@@ -37,7 +39,9 @@ _LOSSES = {
     "top_k": {"logits": {"top_k": CACHED_ENTRIES}},
     "dft": {"lm": {"weight": 40, "dft": True}},
     "hidden": {"hidden": [{"student": "decoder.layers.0", "teacher": "decoder.layers.2"}]},
+    "cross_tokenizer": {"logits": {"cross_tokenizer": True, "temperature": 2.0}},
 }
+OTHER_TOKENIZER = "other_bytes"
 _TALKS = [("Name a bird", "A wren, or a rook"), ("2+2", "4"), ("Say hi", "hi there"), ("Où?", "Ici")]
 
 
@@ -75,6 +79,8 @@ def loss_of(case):
     if case.loss == "hidden" and case.kind == "transformers":
         name = "transformer.h.2" if case.family == "gpt2" else "model.layers.2"
         loss["hidden"] = [loss["hidden"][0] | {"teacher": name}]
+    if case.answers == "on_policy" and case.loss == "cross_tokenizer":
+        return loss
     if case.answers == "on_policy" and case.loss != "forward_kl":
         return loss | {"logits": {"divergence": "reverse_kl"} | loss.get("logits", {})}
     return loss | ({"logits": {"divergence": "forward_kl"}} if case.answers == "on_policy" else {})
@@ -84,7 +90,7 @@ def teacher_of(case, row):
     """The model that teaches the row of this number. Rows of Megatron files all have their source's."""
     if case.kind == "several":
         return "second" if row % 2 and case.data != "megatron" else "teacher"
-    return "server" if case.kind == "served" else "teacher"
+    return "server" if case.kind == "served" else "foreign" if case.loss == "cross_tokenizer" else "teacher"
 
 
 def layout_of(case, name, accelerator="cpu"):
@@ -106,9 +112,9 @@ class Inputs:
     def _model(self, owner, family, num_labels):
         sizes = {"num_hidden_layers": 4} | _SIZES[owner]
         folder = self.folder / f"{owner}-{family}-{num_labels}"
-        return tiny.save_model(
-            folder, family, list(_SIZES).index(owner), num_labels, **sizes | _FAMILIES.get(family, {})
-        )
+        settings = {"family": family, "seed": list(_SIZES).index(owner), "num_labels": num_labels}
+        save = functools.partial(tokenizers.save_model, kind=OTHER_TOKENIZER) if owner == "foreign" else tiny.save_model
+        return save(folder, **settings | sizes | _FAMILIES.get(family, {}))
 
     def model(self, owner, case, kind=None):
         return self._model(owner, case.family, 3 if (kind or case.student) == "classifier" else None)

@@ -13,6 +13,10 @@ import numpy as np
 
 from nemo_distill import load_recipe
 from nemo_distill.data.corpus import prepare_corpus
+from nemo_distill.data.crossing.buckets import Buckets
+from nemo_distill.data.crossing.pairs import Crossing
+from nemo_distill.data.crossing.rows import PairedMaker
+from nemo_distill.data.crossing.vocabulary import Vocabulary
 from nemo_distill.data.forms import RowMaker
 from nemo_distill.data.prompts import PromptMaker
 from nemo_distill.data.tokenizer import Tokenizer
@@ -72,6 +76,16 @@ class RandomCache:
         return found | ({"teacher_ce": found["rest"]} if split == "validation" else {})
 
 
+def _crossing(tokenizer, *sizes):
+    """Of these sizes. Beyond the tokenizer's own tokens, both sides have the first 100,000 of some words."""
+    small, sides = Vocabulary.of(tokenizer, tokenizer.size, [2], ""), []
+    for side, size in enumerate(sizes):
+        words = [f"{n:x} " if n < 100_000 else f"{n % 7919:x} {n}{side}" for n in range(size - len(small))]
+        more = {"names": small.names + words, "spellings": small.spellings + [word.encode() for word in words]}
+        sides.append(dataclasses.replace(small, **more))
+    return Crossing(*sides, Buckets.of(*sides), 32_768)
+
+
 def workload_of(job):
     """What `check` would estimate from."""
     recipe, live = job.recipe, job.teacher.live
@@ -117,7 +131,7 @@ class SimulatedGpu:
             else teacher
         )
         student = pruned_architecture(student, recipe.student.prune) if recipe.student.prune else student
-        kind = "regrouped" if recipe.teacher.parallel else "colocated"
+        kind = "regrouped" if recipe.teacher.parallel or recipe.loss.logits.cross_tokenizer else "colocated"
         spec = TeacherSpec(kind, section=recipe.teacher, checkpoint=ModelCheckpoint(teacher, None, "teacher"))
         layout = place(LayoutConstraints.of({"student": student}, [spec], recipe, trains=False), elsewhere=True)
         train, length, draw = recipe.train, recipe.data.seq_length, random.Random(0)
@@ -129,15 +143,19 @@ class SimulatedGpu:
             records = [{"input_ids": [5] * count} for count in counts]
             if train.on_policy:  # prompts alone
                 records = [record | {"labels": [-100] * len(record["input_ids"])} for record in records]
+            if recipe.loss.logits.cross_tokenizer:
+                records = [{"text": "a" * (count - 1)} for count in counts]
             rows = tiny.write_rows(self.folder / f"{split}.jsonl", records)
             setattr(recipe.data, split, [recipe.data.train[0].model_copy(update={"path": str(rows)})])
         tiny.tokenizer().save_pretrained(self.folder / "tokenizer")
         tokenizer = Tokenizer(self.folder / "tokenizer")
         maker = PromptMaker(tokenizer, recipe.data) if train.on_policy else RowMaker(tokenizer)
+        if recipe.loss.logits.cross_tokenizer:
+            maker = PairedMaker(maker, maker, _crossing(tokenizer, student.vocab_size, teacher.vocab_size))
         corpus = prepare_corpus(recipe.data, maker, lambda *_: None)
         if cache := recipe.teacher.cache:
             spec = TeacherSpec("cached", cache=RandomCache(recipe.teacher.cache_entries, {"mode": cache.mode}))
-        vocab_size = min(student.vocab_size, teacher.vocab_size)
+        vocab_size = student.vocab_size if corpus.crossing else min(student.vocab_size, teacher.vocab_size)
         quantization = Quantization.of(recipe.student.quantize, student, [[1.0] * 4] * student.num_layers)
         own = ModelCheckpoint(student, None, "student", quantization)
         return Job(recipe, layout, corpus, vocab_size, own, spec, asking=Asking([2]))

@@ -93,6 +93,7 @@ def test_the_memory_estimate_at_the_largest_sizes(simulated_gpu, name):
         ["parallel.pipeline=2", "parallel.virtual_pipeline=4", "loss.lm.dft=true", "loss.average=sequence"],
         [LONGROPE, "parallel.context=2"],
         [GPT2],
+        ["teacher.weights=hf://Qwen/Qwen3-8B", "loss.logits.cross_tokenizer=true", "parallel.tensor=2"],
         ["student.quantize=nvfp4", "student.freeze=[embedding]", "parallel.tensor=2", "student.config.num_layers=2"],
         ["student.quantize=fp8", "train.recompute=full", "student.config.num_layers=2"],
         ["student.quantize=int4", "parallel.tensor=2", "student.config.num_layers=2"],
@@ -109,6 +110,7 @@ def test_the_memory_estimate_at_the_largest_sizes(simulated_gpu, name):
         "interleaved",
         "longrope",
         "gpt2",
+        "cross-tokenizer",
         *("nvfp4", "fp8", "int4", "int8"),
     ],
 )

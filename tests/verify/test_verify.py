@@ -106,6 +106,7 @@ RECIPES = {
         "one",
         {"task": "multi_label", "loss": {"lm": {"weight": 1}, "logits": {"temperature": 2}}},
     ),
+    "cross-tokenizer": ("gpt2", "tp2-sp", {"loss": {"logits": {"cross_tokenizer": True, "temperature": 2}}}),
     "regression": ("llama", "one", {"task": "regression", "student": LORA, "loss": {"lm": {"weight": 1}}}),
 }
 
