@@ -228,7 +228,7 @@ def prepare_corpus(data: Data, maker: RowMaker, report: store.Report, validation
         )
     sizes = [(source, made.counts["tokens"], len(made)) for source, made in packings]
     said = [sentence for source, rows in opened + own for sentence in warnings.about_rows(source, rows, rules)]
-    said += warnings.about_window(train.sources + validation.sources)
+    said += warnings.about_window(train.sources + validation.sources, maker.crossing.window) if maker.crossing else ()
     said += warnings.about_files(train_sources, data)
     end_tokens = _end_tokens(opened or own, maker)
     return Corpus(train, validation, sequence_shares(sizes), list(dict.fromkeys(said)), end_tokens)

@@ -194,6 +194,8 @@ def _measure(found: _Found, maker: RowMaker, rules: Rules, said: list[str]) -> t
         if size := _size(rows, rules, share or 1.0):
             size.stored = sum(file.stat().st_size for file in Path(folder).iterdir()) / (share or 1.0)
         said += warnings.about_rows(found.source, rows, rules, is_sample=share != 1)
+        if maker.crossing:
+            said += warnings.about_window_of_sample(found.source, rows, rules, maker.crossing.window)
     return size if share else None, rows.counts
 
 

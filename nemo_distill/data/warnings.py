@@ -1,15 +1,17 @@
 """What a recipe's data loses on its way to the model, in sentences that name the source, the count and the remedy."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from nemo_distill.data.folders import EXTENSIONS, files_of
 from nemo_distill.data.notes import Finding, Notice
-from nemo_distill.data.packing import Rules, fitted
+from nemo_distill.data.packing import PIECE, Rules, fitted
+from nemo_distill.data.rows import Array
 from nemo_distill.data.sequences import PackedRows
 from nemo_distill.data.sources import is_files, parts_of
-from nemo_distill.data.store import Rows
+from nemo_distill.data.store import Rows, Store
 from nemo_distill.errors import listing
 from nemo_distill.recipe.data import Data, Source
 
@@ -30,15 +32,25 @@ def about_rows(source: Source, rows: Rows, rules: Rules, is_sample: bool = False
     return said
 
 
-def about_window(packings: list[PackedRows]) -> list[str]:
+def _beyond_window(name: str, rows: Rows, cut: Array, window: int, of: str = "rows") -> list[str]:
+    finding = Finding(len(cut), rows.origin(cut[0]), [f"{window:,} tokens"]) if len(cut) else None
+    return [finding.sentence(Notice.BEYOND_WINDOW, name, f"{len(rows):,} {of}")] if finding else []
+
+
+def about_window(packings: list[PackedRows], window: int) -> Iterator[str]:
     """For each source, with its rows that are held out."""
-    said = []
-    for source in {one.rows.key: one for one in packings}.values():
-        cut = np.unique(np.concatenate([one.beyond_window for one in packings if one.rows.key == source.rows.key]))
-        if source.crossing and len(cut):
-            finding = Finding(len(cut), source.rows.origin(cut[0]), [f"{source.crossing.window:,} tokens"])
-            said.append(finding.sentence(Notice.BEYOND_WINDOW, source.name, f"{len(source.rows):,} rows"))
-    return said
+    for key, source in {one.rows.key: one for one in packings}.items():
+        cut = np.unique(np.concatenate([one.beyond_window for one in packings if one.rows.key == key]))
+        yield from _beyond_window(source.name, source.rows, cut, window)
+
+
+def about_window_of_sample(source: Source, rows: Store, rules: Rules, window: int) -> list[str]:
+    """Nothing is packed yet, so each row's first sequence stands for it."""
+    pieces = np.zeros(len(rows), PIECE)
+    pieces["row"] = ids = np.arange(len(rows))
+    pieces["length"] = np.minimum(rows.describe(ids)["length"], rules.seq_length)
+    cut = ids[rows.cross_lengths(pieces) > window] if len(rows) else ids
+    return _beyond_window(source.path, rows, cut, window, "sampled rows")
 
 
 def _overlong(rows: Rows, rules: Rules) -> dict[Notice, Finding]:

@@ -13,6 +13,7 @@ import time
 import types
 from collections.abc import Callable, Iterator
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 import torch
@@ -99,15 +100,15 @@ def all_cases(names: list[str], count: int, device: str, dtype: torch.dtype) -> 
     a, b, c, d = (torch.randn(shape, device=device, dtype=dtype) * scale for shape, scale in shapes)
     layers = a.requires_grad_(), b.requires_grad_(), c, d
 
-    def across(*tensors: Tensor, times: int = 1, **options: float) -> Tensor:
+    def across(*tensors: Tensor, times: int = 1, **options: Any) -> Tensor:
         more = {name: values.repeat(times) for name, values in targets.items()}
-        settings: dict = more | options | {"main_grad": main_grad(b.shape, b.device)}  # type: ignore[type-arg]
+        settings: dict[str, Any] = more | options | {"main_grad": main_grad(b.shape, b.device)}
         return cross_tokenizer_loss(tensors[0], tensors[1], tensors[2], tensors[3], buckets, **settings).total
 
     yield Case("floor, all tokens at once", floor(layers, N, whole_product), layers)
     yield Case("floor, with the head's products", floor(layers, min(N, 1024), write_logits), layers)
     yield Case("across tokenizers", across, layers)
-    settings = {"temperature": 2.0, "lm_weight": 1.0}
+    settings: dict[str, Any] = {"temperature": 2.0, "lm_weight": 1.0}
     yield Case("with lm, at temperature 2", functools.partial(across, **settings), layers, beside="across tokenizers")
     yield Case("the ordinary head", ours, layers, beside="across tokenizers")
     many = a.detach().repeat(10, 1).requires_grad_(), b, c.repeat(10, 1), d

@@ -194,14 +194,25 @@ def test_data_marks_the_pairs_and_check_gives_their_share(tmp_path, capsys):
     assert re.search("Paired +100.0%", capsys.readouterr().out)
 
 
+def test_check_tells_of_the_window_from_a_sample_too(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("nemo_distill.data.survey.SMALL_BYTES", 0)
+    case = setting(tmp_path, "bytes", "letters", ROWS[:3], {"max_position_embeddings": 24})
+    assert case.trial.command("check") == 0
+    said = capsys.readouterr().out
+    assert "2 of 3 sampled rows are longer for the teacher than its window of 24 tokens" in said
+    assert re.search("Paired +about", said)
+
+
 def test_what_the_teachers_template_drops_is_counted_and_one_that_it_lacks_is_the_runs(tmp_path, capsys):
-    rows = [{"messages": [{"role": "system", "content": "Be brief today"}, *messages_of(["Hi", "Hello"])]}]
-    case = setting(tmp_path, "bytes", "other_bytes", rows)
+    rows = [{"messages": [{"role": "system", "content": "Be brief today"}, *messages_of(["Hi <s>", "Hello"])]}]
+    case = setting(tmp_path, "bytes", "letters", rows)
     (file := tmp_path / "own.jinja").write_text(
         tokenizers.CHATML.replace("in messages", "in messages if m.role != 'system'")
     )
     assert case.trial.command("check", f"teacher.chat_template={file}") == 0
-    assert "1 of 1 rows has parts that the teacher does not get to read: the system text" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "1 of 1 rows has parts that the teacher does not get to read: the system text" in said
+    assert "1 of 1 rows has text that is read as special tokens: `<s>`" in said
     (tmp_path / "teacher" / "chat_template.jinja").unlink()
     assert case.trial.command("check") == 0
     assert "under the run's chat template" in capsys.readouterr().out

@@ -11,7 +11,7 @@ import transformers
 
 from tests import reference, tiny
 from tests.crossing import tokenizers
-from tests.crossing.definition import Definition, Side, chat_side, text_side
+from tests.crossing.definition import Definition, chat_side, text_side
 from tests.layouts import parallel
 from tests.trial import Trial
 

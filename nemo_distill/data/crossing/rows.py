@@ -11,7 +11,7 @@ import numpy as np
 from nemo_distill.data.conversation import Conversation
 from nemo_distill.data.crossing.pairs import Answer, Crossing
 from nemo_distill.data.forms import RowMaker
-from nemo_distill.data.notes import Notice
+from nemo_distill.data.notes import Note, Notice
 from nemo_distill.data.prompts import PromptMaker
 from nemo_distill.data.records import Reading
 from nemo_distill.data.rows import Array, Row
@@ -40,6 +40,13 @@ def _parts(reading: Reading, maker: RowMaker) -> list[list[str]]:
     if isinstance(said, Conversation):
         return [_parts_of(turn) for turn in said.turns if turn.is_target]
     return [[said.text]] if isinstance(said, Plain) else [[text] for text, is_target in said.parts if is_target]
+
+
+def _of_teacher(notice: Notice, name: str) -> Note | None:
+    """What users are told of a note that only the teacher's row has."""
+    if lost := name if notice is Notice.DROPPED else _LOST.get(notice):
+        return Notice.HIDDEN_FROM_TEACHER, lost
+    return (notice, name) if notice is Notice.SPECIAL else None
 
 
 def _with_labels(row: Row, prefix: str = "") -> tuple[Array, Array]:
@@ -84,11 +91,11 @@ class PairedMaker(RowMaker):
         for name in ("teacher_tokens", "teacher_labels", "teacher_prompt"):
             row.columns.pop(name, None)
         row.columns |= self.crossing.columns(_with_labels(row), teacher, answers)
-        if "prompt" in row.columns and "prompt" in theirs.columns:
-            row.columns["teacher_prompt"] = theirs.columns.get("teacher_prompt", theirs.columns["prompt"])
+        if "prompt" in row.columns:
+            prompt = theirs.columns.get("prompt", np.zeros(0))
+            row.columns["teacher_prompt"] = theirs.columns.get("teacher_prompt", prompt)
             row.columns["frames"] = np.frombuffer(json.dumps(self._frames(reading)).encode(), np.uint8)
-        lost = (name if notice is Notice.DROPPED else _LOST.get(notice) for notice, name in theirs.notes - row.notes)
-        row.notes = row.notes | {(Notice.HIDDEN_FROM_TEACHER, name) for name in lost if name}
+        row.notes = row.notes | {told for note in theirs.notes - row.notes if (told := _of_teacher(*note))}
 
     def _frames(self, reading: Reading) -> list[tuple[str, int]]:
         makers = (maker for maker in (self._student, self.teacher) if isinstance(maker, PromptMaker))
