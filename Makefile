@@ -2,7 +2,7 @@
 PYTHON ?= $(shell for p in python3.11 python3.12 python3; do $$p -c '' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench lock
+.PHONY: install demo test test-all lint bench lock
 
 install: .venv/installed
 
@@ -24,6 +24,9 @@ TRANSFORMERS_5 := transformers==5.27.1 huggingface_hub==2.8.0 tokenizers==0.23.3
 	mv $@.partial $@
 
 test: install .venv/transformers5
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not thorough'
+
+test-all: install .venv/transformers5
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from tests import reference, tiny
+from tests import marks, reference, tiny
 from tests.crossing import tokenizers
 from tests.crossing.definition import Definition, chat_side, text_side
 from tests.layouts import parallel
@@ -100,7 +100,7 @@ def validation_of(case, sides):
         ("bytes", "pieces", "tp2-pp2-cp2", {}),
         ("pieces", "bytes", "tp2", {"backend": "transformers"}),
         ("other_bytes", "bytes", "dp2", {"parallel": {"tensor": 2}}),
-        ("other_pieces", "pieces", "cp2", {"backend": "transformers"}),
+        marks.slow("other_pieces", "pieces", "cp2", {"backend": "transformers"}),
     ],
 )
 def test_loss_gradients_and_validation_equal_the_definition(tmp_path, accelerator, student, teacher, layout, section):

@@ -14,7 +14,7 @@ from nemo_distill.plan.job import Asking
 from nemo_distill.report.terminal import Display
 from nemo_distill.workflows import starting
 from nemo_distill.workflows.context import CommandContext
-from tests import in_rank, reference, tiny
+from tests import in_rank, marks, reference, tiny
 from tests.generation.test_sampler import assert_follow, chances
 from tests.layouts import parallel
 from tests.trial import Trial
@@ -92,7 +92,7 @@ def test_samples_follow_the_models_distribution(model, alone):
     assert_follow([answer[1] for answer in answers if len(answer) > 1], second)
 
 
-@pytest.mark.parametrize("layout", ["tp2-ep2", "dp2-pp2-interleaved", "cp2"])
+@pytest.mark.parametrize("layout", ["tp2-ep2", "dp2-pp2-interleaved", marks.slow("cp2")])
 def test_every_layout_writes_the_same(pair, model, alone, tmp_path, accelerator, layout):
     found = decoded(pair, model, tmp_path, layout, accelerator, CASES | {"many": (MANY[:50], WARM, 1)})
     for name, (answers, _) in found.items():

@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from nemo_distill.data import survey
-from tests import tiny
+from tests import marks, tiny
 from tests.launch.processes import meanwhile, ranks_of, started_with, steps_done, until
 from tests.launch.runs import ENDLESS, STEPS, assert_equal_but_for_rounding, assert_identical, recipe_of
 from tests.trial import Trial
@@ -230,6 +230,7 @@ def test_the_partitions_gpus_are_held_against_the_plan(slurm, pair, tmp_path, ca
     assert not slurm.active_jobs()
 
 
+@marks.thorough
 def test_generate_on_two_nodes_writes_what_one_process_does(slurm, pair, tmp_path, capsys):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "p" * count} for count in range(1, 6)])
     sections = {"data": {"train": str(rows)}, "sampling": {"max_new_tokens": 5, "samples": 2, "batch_size": 2}}

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from nemo_distill.runs.folder import RunFolder
+from tests import marks
 from tests.launch.runs import STEPS, assert_identical, recipe_of
 from tests.trial import Trial
 
@@ -29,6 +30,7 @@ def test_on_slurm_a_task_finishes_and_a_failed_one_fails_the_script(slurm, pair,
     assert_identical(Trial(tmp_path / "my sweep" / "optim.lr-3e-4.yaml"), one_process)
 
 
+@marks.thorough
 def test_on_this_machine_the_experiment_finishes(pair, tmp_path):
     ended = sweep(Trial.of(tmp_path, recipe_of(pair, 1)), "0.5")
     assert ended.returncode == 0, ended.stdout + ended.stderr

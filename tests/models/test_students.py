@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from tests import reference, tiny
+from tests import marks, reference, tiny
 from tests.layouts import parallel
 from tests.trial import Trial
 
@@ -55,7 +55,9 @@ def test_pruning_cuts_what_does_nothing(pair, tmp_path):
     assert trial.rows("validation")[0]["kl"] == pytest.approx(0, abs=1e-5)
 
 
-@pytest.mark.parametrize(("layout", "recompute"), [("tp2", "none"), ("tp2-pp2", "full"), ("dp2", "none")])
+@pytest.mark.parametrize(
+    ("layout", "recompute"), [marks.slow("tp2", "none"), ("tp2-pp2", "full"), marks.slow("dp2", "none")]
+)
 def test_lora(pair, tmp_path, accelerator, layout, recompute):
     """Step 2 is compared, as at step 1 the second matrices are 0, and the first have no gradient."""
     train = {"steps": 2, "save_every": 1, "recompute": recompute}
@@ -114,11 +116,11 @@ def _terms(task, ours, theirs, labels):
 @pytest.mark.parametrize(
     ("task", "layout"),
     [
-        ("single_label", "one"),
+        marks.slow("single_label", "one"),
         ("single_label", "tp2-pp2-cp2"),
         ("multi_label", "tp2-pp2"),
         ("regression", "tp2"),
-        ("regression", "pp2"),
+        marks.slow("regression", "pp2"),
     ],
 )
 def test_classifiers(pair, tmp_path, accelerator, task, layout):

@@ -9,11 +9,12 @@ import re
 
 import pytest
 
-from tests import reference
+from tests import marks, reference
 from tests.pairs import expected, features
 from tests.pairs.inputs import Inputs, layout_of
 
 CASES = features.covering_cases()
+USUAL = 56  # The later cases add few pairs each.
 
 
 @pytest.fixture(scope="session")
@@ -23,7 +24,8 @@ def inputs(tmp_path_factory):
 
 
 def test_the_cases_hold_every_pair_that_is_not_refused():
-    held = set().union(*(features.pairs_in(vars(case).values()) for case in CASES))
+    usual, held = (set().union(*(features.pairs_in(vars(one).values()) for one in CASES[:n])) for n in (USUAL, None))
+    assert len(usual) > 0.9 * len(held)
     assert features.ALL_PAIRS - held == features.REFUSED.keys() | features.UNSAYABLE
 
 
@@ -42,7 +44,9 @@ def run(trial, case):
     assert trial.run().command("export", "--step", 1, "--to", trial.path / "first") == 0
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: "+".join(vars(case).values()))
+@pytest.mark.parametrize(
+    "case", [*CASES[:USUAL], *map(marks.slow, CASES[USUAL:])], ids=lambda case: "+".join(vars(case).values())
+)
 def test_loss_and_gradients_equal_float64(inputs, tmp_path, accelerator, case):
     run(trial := inputs.trial(case, tmp_path, accelerator), case)
     student = expected.load(case, trial.path / "first" / "hf")

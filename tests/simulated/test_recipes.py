@@ -7,6 +7,7 @@ import pytest
 from nemo_distill.plan.specs import as_one
 from nemo_distill.plan.speed import micro_batches
 from nemo_distill.recipe.shipped import shipped_recipes
+from tests import marks
 from tests.simulated.gpu import workload_of
 
 SMALL = "llama31-8b-to-llama32-1b"
@@ -74,7 +75,7 @@ SIZES = {
 }
 
 
-@pytest.mark.parametrize("name", SIZES)
+@pytest.mark.parametrize("name", marks.cases(SIZES, "128k-tokens"))
 def test_the_memory_estimate_at_the_largest_sizes(simulated_gpu, name):
     job = simulated_gpu.job(LARGE, *SIZES[name], micro_batches=8 if BOTH_LARGE in SIZES[name] else 1)
     assert_estimate_holds(job, [simulated_gpu.check(job, each_stage(job)[0], done=1, steps=2)])
@@ -83,7 +84,7 @@ def test_the_memory_estimate_at_the_largest_sizes(simulated_gpu, name):
 @pytest.mark.parametrize(
     "overrides",
     [
-        [LORA, "student.lora.l1=1e-6", "parallel.tensor=2"],
+        marks.slow([LORA, "student.lora.l1=1e-6", "parallel.tensor=2"]),
         [LORA, "train.recompute=full", "parallel.pipeline=2"],
         ["teacher.cache={path: cache, mode: top_k}", "parallel.context=2"],
         ["teacher.cache={path: cache, mode: sample}", "parallel.tensor=2", "parallel.sequence=false"],
@@ -96,8 +97,8 @@ def test_the_memory_estimate_at_the_largest_sizes(simulated_gpu, name):
         ["teacher.weights=hf://Qwen/Qwen3-8B", "loss.logits.cross_tokenizer=true", "parallel.tensor=2"],
         ["student.quantize=nvfp4", "student.freeze=[embedding]", "parallel.tensor=2", "student.config.num_layers=2"],
         ["student.quantize=fp8", "train.recompute=full", "student.config.num_layers=2"],
-        ["student.quantize=int4", "parallel.tensor=2", "student.config.num_layers=2"],
-        ["student.quantize=int8", "parallel.tensor=2", "student.config.num_layers=2"],
+        marks.slow(["student.quantize=int4", "parallel.tensor=2", "student.config.num_layers=2"]),
+        marks.slow(["student.quantize=int8", "parallel.tensor=2", "student.config.num_layers=2"]),
     ],
     ids=[
         "lora",

@@ -13,7 +13,7 @@ from nemo_distill.errors import BadInput
 from nemo_distill.recipe.models import Prune
 from nemo_distill.specs.budget import candidates
 from nemo_distill.specs.selection import SHAPE
-from tests import reference, tiny
+from tests import marks, reference, tiny
 from tests.layouts import parallel
 from tests.report.samples import model
 from tests.trial import Trial
@@ -64,7 +64,7 @@ def test_a_budget_that_cannot_be_met_says_why():
     ("family", "layout", "fixed"),
     [
         ("llama", "tp2-pp2", {}),
-        ("gemma3_text", "cp2", {"hidden_size": 24, "num_layers": 3, "num_attention_heads": 2}),
+        marks.slow("gemma3_text", "cp2", {"hidden_size": 24, "num_layers": 3, "num_attention_heads": 2}),
         ("nemotron", "one", {"hidden_size": 24, "num_layers": 3}),
     ],
 )

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
-from tests import in_rank, reference, tiny
+from tests import in_rank, marks, reference, tiny
 from tests.layouts import parallel
 from tests.students import quantized, vllm_loaders
 from tests.trial import Trial
@@ -27,9 +27,9 @@ def test_nvfp4_is_simulated_as_modelopt_stores_it(tmp_path):
     [
         ("fp8", "tp2-ep2", "mixtral", "none"),
         ("int8", "tp2", "qwen2", "full"),
-        ("int4", "tp2-pp2", "llama", "none"),
+        marks.slow("int4", "tp2-pp2", "llama", "none"),
         ("nvfp4", "tp2-sp", "llama", "none"),
-        ("fp8", "dp2-pp2-interleaved", "llama", "none"),
+        marks.slow("fp8", "dp2-pp2-interleaved", "llama", "none"),
     ],
 )
 def test_a_step_and_its_export(pair, tmp_path, accelerator, capsys, kind, layout, family, recompute):

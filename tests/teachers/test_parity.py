@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nemo_distill.launch.hardware import gpus
-from tests import reference, tiny
+from tests import marks, reference, tiny
 from tests.trial import Trial
 
 K = 6
@@ -49,7 +49,9 @@ def section(name, model, keys, models, server, folder):
     return keys | cache | ({"url": server.url, "top_k": K} if "api" in keys else {"weights": str(models(model))})
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", marks.cases(CASES, "own-experts", "own-tp4-over-tp2", "sglang-cp2", "several-caches-pp2")
+)
 def test_a_teacher_equals_float64(pair, models, server, tmp_path, accelerator, case):
     teachers, layout, loss = CASES[case]
     if accelerator == "gpu" and gpus().count < 4:

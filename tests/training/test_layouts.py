@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from tests import reference, tiny
+from tests import marks, reference, tiny
 from tests.layouts import parallel
 from tests.trial import Trial
 
@@ -32,7 +32,7 @@ def after_five_steps(pair):
     return student.state_dict()
 
 
-@pytest.mark.parametrize("layout", DENSE)
+@pytest.mark.parametrize("layout", marks.cases(DENSE, "dp2", "pp2-interleaved", "cp2"))
 def test_gradients_validation_and_five_steps(pair, tmp_path, accelerator, layout, after_five_steps):
     trial = Trial.of(tmp_path, pair.recipe(accelerator, parallel=parallel(layout, accelerator), **FIVE_STEPS)).run()
     assert_exact(trial, pair)
@@ -47,7 +47,7 @@ def test_gradients_validation_and_five_steps(pair, tmp_path, accelerator, layout
         ("one", {"micro_batch_size": 4}, {}),
         ("one", {"recompute": "selective"}, {}),
         ("tp2-pp2", {"recompute": "full", "micro_batch_size": 2}, {}),
-        ("dp2", {"recompute": "full"}, {}),
+        marks.slow("dp2", {"recompute": "full"}, {}),
         ("one", {"steps": None, "epochs": 1}, {"pack": True, "seq_length": 100}),
     ],
     ids=["micro-batch-4", "selective", "full", "full-dp2", "packed"],
@@ -57,7 +57,7 @@ def test_micro_batches_recomputation_and_packing(pair, tmp_path, accelerator, la
     assert_exact(Trial.of(tmp_path, recipe).run(), pair)
 
 
-@pytest.mark.parametrize(("layout", "family"), [("ep2", "mixtral"), ("tp2-ep2", "qwen3_moe")])
+@pytest.mark.parametrize(("layout", "family"), [marks.slow("ep2", "mixtral"), ("tp2-ep2", "qwen3_moe")])
 def test_experts(pair, tmp_path, accelerator, layout, family):
     experts = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
     models = {
@@ -70,7 +70,7 @@ def test_experts(pair, tmp_path, accelerator, layout, family):
     )
 
 
-@pytest.mark.parametrize("layout", ["one", "tp2-pp2"])
+@pytest.mark.parametrize("layout", [marks.slow("one"), "tp2-pp2"])
 def test_bf16_stays_within_its_bound(pair, tmp_path, accelerator, layout):
     recipe = pair.recipe(accelerator, parallel=parallel(layout, accelerator), train={"precision": "bf16"}, loss=LOSS)
     trial = Trial.of(tmp_path, recipe).run()

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from tests import tiny
+from tests import marks, tiny
 from tests.layouts import parallel
 from tests.trial import Trial, timeless
 
@@ -20,7 +20,7 @@ STOP_AT_ONCE = "train.time_limit=0.001s"
     [
         ("one", "fp32", {"config": {"hidden_dropout": 0.1, "attention_dropout": 0.1}}),
         ("dp2", "bf16", {"quantize": "fp8", "freeze": ["*.mlp"]}),
-        ("tp2-pp2", "fp32", {}),
+        marks.slow("tp2-pp2", "fp32", {}),
         ("one", "bf16", {"lora": {"rank": 2}}),
     ],
     ids=["dropout", "dp2-bf16-fp8", "tp2-pp2", "lora"],
@@ -41,7 +41,9 @@ def test_in_the_same_layout_to_the_bit(pair, tmp_path, accelerator, layout, prec
     torch.testing.assert_close(parted.stored(""), whole.stored(""), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("first", "second"), [("dp2", "tp2-pp2"), ("tp2-sp", "pp2-interleaved"), ("ep2", "one")])
+@pytest.mark.parametrize(
+    ("first", "second"), [("dp2", "tp2-pp2"), marks.slow("tp2-sp", "pp2-interleaved"), ("ep2", "one")]
+)
 def test_in_another_layout(pair, tmp_path, first, second):
     if first == "ep2":
         pair = dataclasses.replace(pair, student=tiny.save_model(tmp_path / "experts", "mixtral", num_local_experts=4))

@@ -15,7 +15,7 @@ from nemo_distill.storage import home
 from nemo_distill.verify.cases import case_of, machine_cases
 from nemo_distill.verify.twins import layout_of
 from nemo_distill.workflows import verify as workflow
-from tests import in_rank, tiny
+from tests import in_rank, marks, tiny
 from tests.layouts import parallel
 from tests.trial import Trial
 
@@ -111,7 +111,7 @@ RECIPES = {
 }
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", marks.cases(RECIPES, "sample-cache", "multi-label", "regression"))
 def test_a_recipes_features_pass(verify, accelerator, name):
     family, layout, sections = RECIPES[name]
     checks, failed, _ = verify(family, accelerator=accelerator, parallel=parallel(layout, accelerator), **sections)
@@ -146,7 +146,7 @@ def test_a_wrong_gradient_fails_and_its_run_is_kept(verify):
 @pytest.mark.parametrize(
     ("change", "sections", "wrong"),
     [
-        ("resume_forgets_the_step", {}, {"fp32: update", "bf16: update"}),
+        marks.slow("resume_forgets_the_step", {}, {"fp32: update", "bf16: update"}),
         ("fp32_is_killed", {}, {"fp32: run"}),
         (
             "recomputation_draws_other_masks",
@@ -166,6 +166,7 @@ def test_lora_gets_its_input_gradient_from_a_layer_like_transformer_engines(veri
     assert not verify(change="engine_norm_linear", student=LORA, parallel=parallel("tp2-sp"))[1]
 
 
+@marks.thorough
 def test_as_nemo_sets_that_layer_up_the_second_update_is_wrong(verify):
     checks, failed, shown = verify(
         change="engine_norm_linear_as_nemo_leaves_it", student=LORA, parallel=parallel("tp2-sp")
@@ -175,7 +176,7 @@ def test_as_nemo_sets_that_layer_up_the_second_update_is_wrong(verify):
     shutil.rmtree(shown.split()[-1])
 
 
-@pytest.mark.parametrize(("family", "layout"), [("mistral", "cp2"), ("llama", "cp2"), ("mistral", "tp2-sp")])
+@pytest.mark.parametrize(("family", "layout"), [("mistral", "cp2"), marks.slow("llama", "cp2"), ("mistral", "tp2-sp")])
 def test_a_gpus_calls_of_attention_and_of_the_head_are_right(verify, family, layout):
     checks, failed, _ = verify(family, change="gpu_kernels", parallel=parallel(layout), loss={"lm": {"weight": 0.5}})
     assert not failed, checks
@@ -189,9 +190,9 @@ PHI = tiny.longrope(12) | {"hidden_size": 64, "num_attention_heads": 4, "partial
     ("family", "config", "change"),
     [
         ("gemma3_text", {"head_dim": 16, "query_pre_attn_scalar": 9}, "gpu_kernels"),
-        ("phi3", PHI, None),
-        ("smollm3", tiny.YARN, None),
-        ("gpt2", {}, None),
+        marks.slow("phi3", PHI, None),
+        marks.slow("smollm3", tiny.YARN, None),
+        marks.slow("gpt2", {}, None),
     ],
 )
 def test_the_twins_of_a_family(verify, family, config, change):
