@@ -9,6 +9,7 @@ A run that is finished is not repeated, so the script can be stopped and started
 """
 
 import argparse
+import itertools
 import json
 import shutil
 import statistics
@@ -25,7 +26,7 @@ from nemo_distill.runs.folder import RunFolder
 from nemo_distill.workflows.generate import generate
 
 TEACHER, STUDENT = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"
-FEW, PASSES, TEACHERS_ROWS, HELD_OUT = 16, 4, 192, 16
+FEW, PASSES, TEACHERS_ROWS, HELD_OUT = 8, 4, 192, 12
 SCORED = 500
 
 
@@ -56,9 +57,9 @@ def in_bytes(folder: Path, gsm8k: Path, seeds: range) -> Iterator[str]:
         (path := folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows[part]))
         return str(path)
 
-    def recipe(name: str, student: str, part: slice, passes: int, **sections: Any) -> Recipe:
-        steps = (part.stop - part.start) // 4
-        train = {"epochs": passes, "global_batch_size": 4, "micro_batch_size": 4, "eval_every": steps}
+    def recipe(name: str, student: str, part: slice, passes: int, batch: int, **sections: Any) -> Recipe:
+        steps = (part.stop - part.start) // batch
+        train = {"epochs": passes, "global_batch_size": batch, "micro_batch_size": batch, "eval_every": steps}
         data = {"train": file(name, part), "validation": file("held-out", slice(-HELD_OUT, None))}
         common = {
             "output_dir": str(folder / name),
@@ -70,17 +71,18 @@ def in_bytes(folder: Path, gsm8k: Path, seeds: range) -> Iterator[str]:
         }
         return Recipe.model_validate(common | sections)
 
-    adapted = finished(recipe("teacher", TEACHER, slice(1000, 1000 + TEACHERS_ROWS), 1, **FINE_TUNING))
-    teacher = {"teacher": {"weights": str(adapted.path / "hf")}}
-    for number, (method, loss) in enumerate(METHODS.items()):
-        runs = []
-        for seed in seeds:  # Each has rows of its own.
-            part = slice(seed * FEW, (seed + 1) * FEW)
-            run = finished(recipe(f"bytes-{number}-{seed}", STUDENT, part, PASSES, seed=seed, **teacher, **loss))
-            runs.append(run.metrics.rows("validation"))
-        if not number:
-            yield f"The teacher: {runs[0][0]['teacher_bits_per_byte']:.3f}; paired: {runs[0][0]['paired']:.1%}"
-        by_pass = ([row["student_bits_per_byte"] for row in rows] for rows in zip(*runs, strict=True))
+    if not (adapted := folder / "teacher" / "hf").exists():
+        finished(recipe("teacher", TEACHER, slice(1000, 1000 + TEACHERS_ROWS), 1, 4, **FINE_TUNING))
+    teacher = {"teacher": {"weights": str(adapted)}}
+    runs: dict[str, list[list[dict[str, Any]]]] = {method: [] for method in METHODS}
+    for seed, (number, (method, loss)) in itertools.product(seeds, enumerate(METHODS.items())):
+        part = slice(seed * FEW, (seed + 1) * FEW)  # Each seed has rows of its own.
+        run = finished(recipe(f"bytes-{number}-{seed}", STUDENT, part, PASSES, 2, seed=seed, **teacher, **loss))
+        runs[method].append(run.metrics.rows("validation"))
+    first = runs["Fine-tuning"][0][0]
+    yield f"The teacher: {first['teacher_bits_per_byte']:.3f}; paired: {first['paired']:.1%}. By pass, from 0:"
+    for method, found in runs.items():
+        by_pass = ([row["student_bits_per_byte"] for row in rows] for rows in zip(*found, strict=True))
         yield f"| {method} | {' | '.join(summary(values, 3) for values in by_pass)} |"
 
 
@@ -109,7 +111,7 @@ def in_totals(folder: Path, seeds: range, teacher_steps: int, first_steps: int, 
         study.recipe("asking", weights, "prompts", 1, **teacher, sampling=greedy), Generate(folder / "answers.jsonl")
     )
     methods: dict[tuple[str, str], dict[str, Any]] = {(name, "rows"): teacher | loss for name, loss in METHODS.items()}
-    methods["Fine-tuning", "answers"], methods["Half of each", "answers"] = FINE_TUNING, teacher | loss_of(0.5)
+    methods["Fine-tuning", "answers"] = FINE_TUNING
     methods["On-policy", "prompts"] = teacher | loss_of(1) | {"on_policy": 1}
     scores: dict[tuple[str, str], list[float]] = {}
     for seed in seeds:

@@ -1,14 +1,14 @@
-"""One rank's part of the buckets that two vocabularies share, and the way from tokens' logits to buckets' and back.
+"""One rank's part of the buckets that two vocabularies share.
 
 A bucket of one student token lies on that token's rank. The others are dealt out for equal work: their student logits
 travel there, and their gradients back. A rank holds the teacher's rows of its own buckets, so those never travel.
 
-Shapes: n tokens; on this rank, v columns of a model's logits, b buckets, s of them summed from m members.
+Shapes: n tokens; on this rank, v columns of a model's logits, b buckets, m slots of those that are summed.
 """
 
 import dataclasses
 import heapq
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
@@ -16,16 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_distill.arithmetic import round_up
-from nemo_distill.losses import passes
-from nemo_distill.losses.compilation import tuned
+from nemo_distill.losses.fold import Fold, where
 from nemo_distill.losses.shards import Shard
 
 _ALIGNMENT = 64  # columns
-Move = Callable[[Tensor], Tensor]
-
-
-def _where(mask: Tensor) -> Tensor:
-    return mask.nonzero()[:, 0]
 
 
 def _dealt(owners: Tensor, movable: Tensor, sizes: Tensor, ranks: int) -> Tensor:
@@ -51,68 +45,6 @@ def _sharded(owners: Tensor, group: dist.ProcessGroup | None, spare: int) -> tup
     return ids, Shard(rank * width, int(counts[rank]), width, group)
 
 
-@dataclasses.dataclass(frozen=True)
-class Fold:
-    """How one model's columns become this rank's buckets."""
-
-    sources_b: Tensor
-    """A bucket's only column. It does not matter for those that are summed."""
-    summed_s: Tensor
-    members: Tensor
-    """The columns here that belong to summed buckets, by the ranks that have those."""
-    segments_m: Tensor
-    """For each member that this rank sums, its place in `summed_s`."""
-    buckets: Shard
-    counts: tuple[list[int], list[int]] | None
-    """How many members come from each rank, and go to each, if any travel."""
-
-    @classmethod
-    def of(
-        cls, numbers: Tensor, holders: Tensor, columns: Tensor, is_summed: Tensor, buckets: Shard, move: Move
-    ) -> "Fold":
-        """From each token's bucket, rank and column there, the tokens of each rank in the order of their columns."""
-        ranks, rank = (buckets.group.size(), buckets.group.rank()) if buckets.group else (1, 0)
-        owners, places = numbers // buckets.width, numbers - buckets.start
-        is_member = (numbers >= 0) & is_summed[numbers]
-        alone, arriving = (_where((owners == rank) & mask) for mask in (~is_member, is_member))
-        leaving = _where(is_member & (holders == rank))
-        summed_s = _where(is_summed[buckets.start :][: buckets.width])
-        counts = [side.bincount(minlength=ranks).tolist() for side in (holders[arriving], owners[leaving])]
-        return cls(
-            sources_b=move(torch.zeros(buckets.width, dtype=torch.long).index_put((places[alone],), columns[alone])),
-            summed_s=move(summed_s),
-            members=move(columns[leaving[owners[leaving].argsort(stable=True)]]),
-            segments_m=move(torch.searchsorted(summed_s, places[arriving])),
-            buckets=buckets,
-            counts=(counts[0], counts[1]) if (is_member & (owners != holders)).any() else None,
-        )
-
-    def _exchanged(self, columns_nm: Tensor, back: bool = False) -> Tensor:
-        if not self.counts:
-            return columns_nm
-        arriving, leaving = self.counts[::-1] if back else self.counts
-        arrived_mn = columns_nm.new_empty(sum(arriving), len(columns_nm))
-        dist.all_to_all_single(arrived_mn, columns_nm.T.contiguous(), arriving, leaving, group=self.buckets.group)
-        return arrived_mn.T.contiguous()
-
-    def forward(self, logits_nv: Tensor, buckets_nb: Tensor, keep_shares: bool) -> Tensor:
-        """Write the buckets' logits. With `keep_shares`, give each member's share of its bucket. Collective."""
-        tokens = len(logits_nv)
-        torch.gather(logits_nv, 1, self.sources_b.expand(tokens, -1), out=buckets_nb)
-        buckets_nb[:, self.buckets.real :] = -torch.inf
-        members_nm = self._exchanged(logits_nv.gather(1, self.members.expand(tokens, -1)))
-        if len(self.summed_s):
-            segments_nm, summed_ns = (index.expand(tokens, -1) for index in (self.segments_m, self.summed_s))
-            tuned(passes.sum_members, compile=False)(buckets_nb, members_nm, segments_nm, summed_ns, keep_shares)
-        return members_nm
-
-    def backward(self, gradient_nb: Tensor, shares_nm: Tensor, gradient_nv: Tensor) -> None:
-        """Write the gradient at the members' logits. Collective."""
-        tokens = len(gradient_nb)
-        shares_nm.mul_(gradient_nb.gather(1, self.summed_s[self.segments_m].expand(tokens, -1)))
-        gradient_nv.scatter_(1, self.members.expand(tokens, -1), self._exchanged(shares_nm, back=True))
-
-
 class BucketShard:
     """Tensor ranks make it together, without a collective. Their last column of buckets is always padding."""
 
@@ -136,7 +68,7 @@ class BucketShard:
         owners = torch.zeros(count, dtype=torch.long).index_put((student[student >= 0],), ids[student >= 0] // rows)
         is_movable = (own_sizes > 1) | ((other_sizes > 1) & (ranks > 1))
         if group:
-            owners = _dealt(owners, _where(is_movable), own_sizes + other_sizes, ranks)
+            owners = _dealt(owners, where(is_movable), own_sizes + other_sizes, ranks)
         numbers, self.shard = _sharded(owners, group, spare=1)
         ours, theirs = (torch.where(side >= 0, numbers[side], -1) for side in (student, teacher))
         self.of_student = move(ours)
@@ -145,15 +77,15 @@ class BucketShard:
         def by_number(mask: Tensor) -> Tensor:
             return torch.zeros(ranks * self.shard.width, dtype=torch.bool).index_put((numbers,), mask)
 
-        self.student = Fold.of(ours, ids // rows, ids % rows, by_number(is_movable), self.shard, move)
-        places = torch.full((own.width,), -1).index_put((ids[: own.real],), ours[own.start :][: own.real])
+        self.student = Fold(ours, ids // rows, ids % rows, by_number(is_movable), self.shard, move)
+        places = F.pad(ours[own.start :][: own.real], (0, own.width - own.real), value=-1)
         self._places_v = move(self._column(places))
 
         holders = torch.where(teacher >= 0, owners[teacher], torch.arange(len(teacher)) % ranks)
         renumbered, self._teacher_shard = _sharded(holders, group, spare=0)
         columns = renumbered % self._teacher_shard.width
-        self.teacher = Fold.of(theirs, holders, columns, by_number(other_sizes != 1), self.shard, move)
-        self.teacher_ids, self._teacher_rows = move(renumbered), _where(holders == rank)
+        self.teacher = Fold(theirs, holders, columns, by_number(other_sizes != 1), self.shard, move)
+        self.teacher_ids, self._teacher_rows = move(renumbered), where(holders == rank)
         """Each teacher id's place in the ranks' `teacher_rows`."""
 
         is_here = numbers[merged] // self.shard.width == rank

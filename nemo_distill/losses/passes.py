@@ -111,17 +111,3 @@ def write_gradient(
         gradient = gradient - torch.where(columns == label_column[:, None], label_weight[:, None], 0.0)
     student_nv.copy_(gradient)
     return value_n
-
-
-def sum_members(buckets_nb: Tensor, members_nm: Tensor, segments_nm: Tensor, summed_ns: Tensor, shares: bool) -> None:
-    """Write the log-sum-exps of s buckets' members into their columns. With `shares`, the members become their softmax.
-
-    Each bucket is shifted by its own largest member, so that an unlikely one does not underflow.
-    """
-    values_nm = members_nm.float()
-    top_ns = values_nm.new_full(summed_ns.shape, EMPTY).scatter_reduce_(1, segments_nm, values_nm, "amax")
-    values_nm.sub_(top_ns.gather(1, segments_nm)).exp_()
-    sums_ns = torch.zeros_like(top_ns).scatter_add_(1, segments_nm, values_nm)
-    if shares:
-        torch.div(values_nm, sums_ns.gather(1, segments_nm), out=members_nm)
-    buckets_nb.scatter_(1, summed_ns, sums_ns.log_().add_(top_ns).to(buckets_nb.dtype))

@@ -1,0 +1,122 @@
+"""From one model's logits to those of this rank's buckets, and a gradient's way back.
+
+Buckets of like size are summed as one padded block. That needs no atomic addition, and on a CPU it is vectorised.
+
+Shapes: n tokens; on this rank, v columns of the model's logits, b buckets, and m slots of those that are summed.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nemo_distill.losses.passes import EMPTY
+from nemo_distill.losses.shards import Shard
+
+Move = Callable[[Tensor], Tensor]
+_LONG = 16  # From this size on, a bucket's members lie side by side; below it, a block's buckets do.
+_NOTHING = -80  # Where an exponential underflows, a CPU takes many times as long.
+
+
+def where(mask: Tensor) -> Tensor:
+    return mask.nonzero()[:, 0]
+
+
+def _picked(values_nv: Tensor, columns: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.gather(values_nv, 1, columns.flatten().expand(len(values_nv), -1), out=out)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    buckets: Tensor
+    slots: Tensor
+    """The members of those buckets, along `axis`."""
+    padding: Tensor
+    """-inf at a slot that holds none, and else 0."""
+    axis: int
+
+
+def _blocks(summed: Tensor, buckets: Tensor) -> Iterator[_Block]:
+    """Of the `summed` buckets, from that of each member. Their sizes are 1 to 4, and powers of two."""
+    sizes = torch.searchsorted(summed, buckets).bincount(minlength=len(summed))
+    starts, members = sizes.cumsum(0) - sizes, torch.cat([buckets.argsort(stable=True), sizes.new_zeros(1)])
+    rounded = torch.where(sizes <= 4, sizes.clamp(min=1), 2 ** sizes.double().log2().ceil()).long()
+    for size in rounded.unique().tolist():
+        own, numbers = where(rounded == size), torch.arange(size)
+        is_real = numbers < sizes[own, None]
+        slots, padding = members[torch.where(is_real, starts[own, None] + numbers, -1)], is_real.float().log()
+        yield (
+            _Block(summed[own], slots, padding, -1)
+            if size >= _LONG
+            else _Block(summed[own], slots.T, padding.T.contiguous(), -2)
+        )
+
+
+class Fold:
+    def __init__(
+        self, numbers: Tensor, holders: Tensor, columns: Tensor, is_summed: Tensor, buckets: Shard, move: Move
+    ) -> None:
+        """From each token's bucket or -1, its rank and its column there. A bucket that is not summed has one token."""
+        ranks, rank = (buckets.group.size(), buckets.group.rank()) if buckets.group else (1, 0)
+        owners, places = numbers // buckets.width, numbers - buckets.start
+        is_member = (numbers >= 0) & is_summed[numbers]
+        alone, arriving = (where((owners == rank) & mask) for mask in (~is_member, is_member))
+        leaving = where(is_member & (holders == rank))
+        leaving = leaving[owners[leaving].argsort(stable=True)]
+        self._buckets, self._travel = buckets, bool((is_member & (owners != holders)).any())
+        self._counts = [side.bincount(minlength=ranks).tolist() for side in (holders[arriving], owners[leaving])]
+        self._leaving = move(columns[leaving])
+        self._sources_b = move(torch.zeros(buckets.width, dtype=torch.long).index_put((places[alone],), columns[alone]))
+        blocks = list(_blocks(where(is_summed[buckets.start :][: buckets.width]), places[arriving]))
+        self._slot_counts = [block.slots.numel() for block in blocks]
+        members = torch.cat([leaving[:0], *(block.slots.flatten() for block in blocks)])
+        is_real = torch.cat([is_member[:0], *(block.padding.flatten() == 0 for block in blocks)])
+        self._slot_of_member = move(where(is_real)[members[is_real].argsort()])
+        # Members that stay on their rank are read from the logits themselves.
+        found_at = (
+            torch.arange(len(arriving) + 1) if self._travel else torch.cat([columns[leaving], numbers.new_zeros(1)])
+        )
+        self._slots = move(found_at[members])
+        self._blocks = [
+            dataclasses.replace(one, buckets=move(one.buckets), padding=move(one.padding)) for one in blocks
+        ]
+
+    def _exchanged(self, members: Tensor, back: bool = False) -> Tensor:
+        arriving, leaving = self._counts[::-1] if back else self._counts
+        arrived = members.new_empty(sum(arriving), len(members))
+        dist.all_to_all_single(arrived, members.T.contiguous(), arriving, leaving, group=self._buckets.group)
+        return arrived.T.contiguous()
+
+    def _by_block(self, shares_nm: Tensor) -> list[Tensor]:
+        parts = shares_nm.split(self._slot_counts, 1) if self._blocks else ()
+        return [part.unflatten(1, block.slots.shape) for part, block in zip(parts, self._blocks, strict=True)]
+
+    def forward(self, logits_nv: Tensor, buckets_nb: Tensor, keep_shares: bool) -> Tensor:
+        """Write the buckets' logits. With `keep_shares`, give each member's share of its bucket. Collective.
+
+        Each bucket is shifted by its own largest member, so that an unlikely one does not underflow.
+        """
+        tokens = len(logits_nv)
+        _picked(logits_nv, self._sources_b, out=buckets_nb)[:, self._buckets.real :] = -math.inf
+        source = self._exchanged(_picked(logits_nv, self._leaving)) if self._travel else logits_nv
+        shares_nm = _picked(source, self._slots)
+        for block, shares in zip(self._blocks, self._by_block(shares_nm), strict=True):
+            values = shares.float().add_(block.padding)
+            top = values.amax(block.axis, keepdim=True).clamp_(min=EMPTY)
+            sums = values.sub_(top).clamp_(min=_NOTHING).exp_().sum(block.axis, keepdim=True)
+            if keep_shares:
+                torch.div(values, sums, out=shares)
+            summed = sums.log_().add_(top).flatten(1).to(buckets_nb.dtype)
+            buckets_nb.scatter_(1, block.buckets.expand(tokens, -1), summed)
+        return shares_nm
+
+    def backward(self, gradient_nb: Tensor, shares_nm: Tensor, gradient_nv: Tensor) -> None:
+        """Write the gradient at the logits of the summed buckets' members. Collective."""
+        for block, shares in zip(self._blocks, self._by_block(shares_nm), strict=True):
+            shares.mul_(_picked(gradient_nb, block.buckets).unsqueeze(block.axis))
+        members = _picked(shares_nm, self._slot_of_member)
+        members = self._exchanged(members, back=True) if self._travel else members
+        gradient_nv.scatter_(1, self._leaving.expand(len(members), -1), members)
