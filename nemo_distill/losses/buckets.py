@@ -71,8 +71,8 @@ class BucketShard:
             owners = _dealt(owners, where(is_movable), own_sizes + other_sizes, ranks)
         numbers, self.shard = _sharded(owners, group, spare=1)
         ours, theirs = (torch.where(side >= 0, numbers[side], -1) for side in (student, teacher))
-        self.of_student = move(ours)
-        """Each student id's bucket, as `shard` numbers them."""
+        self.of_student, self.has_company = move(ours), move(own_sizes[student] > 1)
+        """Each student id's bucket as `shard` numbers them, and whether other ids lie in it."""
 
         def by_number(mask: Tensor) -> Tensor:
             return torch.zeros(ranks * self.shard.width, dtype=torch.bool).index_put((numbers,), mask)

@@ -7,6 +7,7 @@ Shapes: N tokens, n of them in a chunk; on this rank, v rows of an output layer 
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,15 @@ from nemo_distill.losses.shards import Shard
 class CrossOutput(HeadOutput):
     divergence: Tensor | None = None
     """[N]: the buckets' KL, times T² if asked. 0 where a token has no pair."""
+
+
+class _PerToken(NamedTuple):
+    labels: Tensor
+    previous: Tensor
+    paired: Tensor
+    on_logits: Tensor
+    on_lm: Tensor
+    """The weights of the two terms."""
 
 
 def _logits(layer: Layer, shard: Shard, part: slice, buffer: Tensor, compile: bool) -> Tensor:
@@ -45,38 +55,46 @@ class _ChunkedLoss:
         self._buffer = max(self._shards, key=lambda shard: shard.width).buffer(student.hidden, tokens)
         self._of_buckets = [buckets.shard.buffer(student.hidden, tokens) for _ in range(2)]
 
-    def step(self, part: slice, given: Terms, gradients: Gradients, metrics: bool) -> Terms:
-        config, buckets, (own, other), learns = self._config, self._buckets, self._shards, gradients.are_wanted
-        labels_n, previous_n, paired_n, on_logits_n, on_lm_n = (values[part] for values in given.values())
-        student_nb, teacher_nb = (buffer[: len(labels_n)] for buffer in self._of_buckets)
-        bucket_n = buckets.of_student[labels_n]
-        teacher_nv = _logits(self._teacher, other, part, self._buffer, config.compile)
-        buckets.teacher.forward(teacher_nv, teacher_nb, keep_shares=False)
-        buckets.mask(teacher_nb, previous_n, bucket_n)
-        student_nv = _logits(self._student, own, part, self._buffer, config.compile)
-        shares_nm = buckets.student.forward(student_nv, student_nb, keep_shares=learns)
+    def _folded(self, part: slice, given: _PerToken, bucket_n: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The student's and the teacher's buckets, the members' shares, and the label's cross-entropy in its bucket."""
+        buckets, (own, other), compile = self._buckets, self._shards, self._config.compile
+        student_nb, teacher_nb = (buffer[: len(bucket_n)] for buffer in self._of_buckets)
+        buckets.teacher.forward(_logits(self._teacher, other, part, self._buffer, compile), teacher_nb)
+        buckets.mask(teacher_nb, given.previous, bucket_n)
+        student_nv = _logits(self._student, own, part, self._buffer, compile)
+        shares_nm, logit_n = buckets.student.forward(student_nv, student_nb, bucket_n)
+        within_n = own.summed(logit_n) - own.picked(student_nv, given.labels[:, None])[:, 0]
+        return student_nb, teacher_nb, shares_nm, torch.where(buckets.has_company[given.labels], within_n, 0.0)
 
-        within_n = (buckets.shard.picked(student_nb, bucket_n[:, None]) - own.picked(student_nv, labels_n[:, None]))[
-            :, 0
-        ]
+    def _at_tokens(
+        self, gradient_nb: Tensor, shares_nm: Tensor, labels_n1: Tensor, within_n1: Tensor, weight_n1: Tensor
+    ) -> Tensor:
+        """The gradient at the student's logits, from the buckets' and the `weight` of the term `within` a bucket."""
+        buckets, own = self._buckets, self._shards[0]
+        bucket_n1, gradient_nv = buckets.of_student[labels_n1], self._buffer[: len(labels_n1), : own.width]
+        # The label's is a small difference of large parts, and so is formed in fp32.
+        label_n1 = buckets.shard.picked(gradient_nb, bucket_n1) * (-within_n1).exp() + weight_n1 * (-within_n1).expm1()
+        buckets.shard.add(gradient_nb, bucket_n1, weight_n1)
+        buckets.spread(gradient_nb, shares_nm, gradient_nv)
+        own.put(gradient_nv, labels_n1, label_n1)
+        return gradient_nv
+
+    def step(self, part: slice, whole: _PerToken, gradients: Gradients, metrics: bool) -> Terms:
+        config, given = self._config, _PerToken(*(values[part] for values in whole))
+        bucket_n, paired_n = self._buckets.of_student[given.labels], given.paired
+        student_nb, teacher_nb, shares_nm, within_n = self._folded(part, given, bucket_n)
         factor_n = torch.exp(-cross_entropy_of(config, student_nb, bucket_n) - within_n) if self._dft else 1.0
-        on_lm_n = on_lm_n * factor_n
-        weights = (on_logits_n * paired_n, on_logits_n * ~paired_n + on_lm_n) if learns else (None, None)
-        chunk = Chunk(student_nb, bucket_n, *weights)
-        terms = {"agreement": agreement(config, chunk, buckets.shard.top(teacher_nb, 1)[1])} if metrics else {}
+        on_lm_n = given.on_lm * factor_n
+        weights = given.on_logits * paired_n, given.on_logits * ~paired_n + on_lm_n
+        chunk = Chunk(student_nb, bucket_n, *(weights if gradients.are_wanted else (None, None)))
+        terms = {"agreement": agreement(config, chunk, config.shard.top(teacher_nb, 1)[1])} if metrics else {}
         found = dense_terms(config, chunk, teacher_nb)
-        if learns:
-            on_within_n1 = (on_logits_n + on_lm_n)[:, None]
-            buckets.shard.add(student_nb, bucket_n[:, None], on_within_n1)
-            buckets.spread(student_nb, shares_nm, student_nv)
-            own.add(student_nv, labels_n[:, None], -on_within_n1)
-            gradients.add(part, student_nv)
+        if gradients.are_wanted:
+            columns = given.labels[:, None], within_n[:, None], (given.on_logits + on_lm_n)[:, None]
+            gradients.add(part, self._at_tokens(student_nb, shares_nm, *columns))
         entropy_n = found["student_ce"] + within_n
-        terms |= {"divergence": torch.where(paired_n, found["logits"], 0.0), "student_ce": entropy_n}
-        return terms | {
-            "logits": torch.where(paired_n, found["logits"] + within_n, entropy_n),
-            "lm": entropy_n * factor_n,
-        }
+        terms |= {"student_ce": entropy_n, "lm": entropy_n * factor_n, "divergence": found["logits"] * paired_n}
+        return terms | {"logits": torch.where(paired_n, found["logits"] + within_n, entropy_n)}
 
 
 def cross_tokenizer_loss(
@@ -120,12 +138,11 @@ def cross_tokenizer_loss(
     gradients = Gradients(student_hidden, student_weight, own, most, main_grad)
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         weights_N = torch.ones_like(labels, dtype=torch.float32) * token_weights
-        given = {"labels": labels, "previous": previous, "paired": paired}
-        given |= {"logits": weights_N * logits_weight, "lm": weights_N * lm_weight}
+        given = _PerToken(labels, previous, paired, weights_N * logits_weight, weights_N * lm_weight)
         found = [chunked.step(part, given, gradients, metrics) for part in chunks(len(labels), most)]
         names = ["logits", "lm", "student_ce", "divergence", *(["agreement"] if metrics else [])]
         terms = {name: torch.cat([item[name] for item in found] or [weights_N]) for name in names}
-        total = (given["logits"] * terms["logits"] + given["lm"] * terms["lm"]).sum()
+        total = (given.on_logits * terms["logits"] + given.on_lm * terms["lm"]).sum()
     return CrossOutput(gradients.attached(total, reduce_hidden_grad), **terms)
 
 

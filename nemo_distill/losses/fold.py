@@ -94,24 +94,26 @@ class Fold:
         parts = shares_nm.split(self._slot_counts, 1) if self._blocks else ()
         return [part.unflatten(1, block.slots.shape) for part, block in zip(parts, self._blocks, strict=True)]
 
-    def forward(self, logits_nv: Tensor, buckets_nb: Tensor, keep_shares: bool) -> Tensor:
-        """Write the buckets' logits. With `keep_shares`, give each member's share of its bucket. Collective.
+    def forward(self, logits_nv: Tensor, buckets_nb: Tensor, own_n: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Write the buckets' logits. Collective.
 
-        Each bucket is shifted by its own largest member, so that an unlikely one does not underflow.
+        With each token's `own` bucket, give each member's share of its bucket, and in fp32 the own one's logit if it is
+        summed here, or else 0. A bucket is shifted by its largest member, so that an unlikely one does not underflow.
         """
         tokens = len(logits_nv)
         _picked(logits_nv, self._sources_b, out=buckets_nb)[:, self._buckets.real :] = -math.inf
         source = self._exchanged(_picked(logits_nv, self._leaving)) if self._travel else logits_nv
-        shares_nm = _picked(source, self._slots)
+        shares_nm, logit_n = _picked(source, self._slots), logits_nv.new_zeros(tokens, dtype=torch.float32)
         for block, shares in zip(self._blocks, self._by_block(shares_nm), strict=True):
             values = shares.float().add_(block.padding)
             top = values.amax(block.axis, keepdim=True).clamp_(min=EMPTY)
             sums = values.sub_(top).clamp_(min=_NOTHING).exp_().sum(block.axis, keepdim=True)
-            if keep_shares:
+            summed = (sums.log() + top).flatten(1)
+            buckets_nb.scatter_(1, block.buckets.expand(tokens, -1), summed.to(buckets_nb.dtype))
+            if own_n is not None:
                 torch.div(values, sums, out=shares)
-            summed = sums.log_().add_(top).flatten(1).to(buckets_nb.dtype)
-            buckets_nb.scatter_(1, block.buckets.expand(tokens, -1), summed)
-        return shares_nm
+                logit_n += torch.where(block.buckets == own_n[:, None] - self._buckets.start, summed, 0.0).sum(1)
+        return shares_nm, logit_n
 
     def backward(self, gradient_nb: Tensor, shares_nm: Tensor, gradient_nv: Tensor) -> None:
         """Write the gradient at the logits of the summed buckets' members. Collective."""

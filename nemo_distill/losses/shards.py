@@ -81,6 +81,11 @@ class Shard:
         values, places = values.sort(dim=1, descending=True, stable=True)
         return values[:, :k], ids.gather(1, places[:, :k])
 
+    def put(self, logits_nv: Tensor, ids_nk: Tensor, values_nk: Tensor) -> None:
+        """Replace the logits of those `ids` that are here."""
+        columns, here = self.columns(ids_nk)
+        logits_nv.scatter_(1, columns, torch.where(here, values_nk.to(logits_nv.dtype), logits_nv.gather(1, columns)))
+
     def add(self, logits_nv: Tensor, ids_nk: Tensor, amounts_nk: Tensor | float) -> None:
         """Add to the logits of those `ids` that are here."""
         columns, here = self.columns(ids_nk)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_distill.data.crossing.buckets import Buckets
-from nemo_distill.losses import LogitAdjustment
+from nemo_distill.losses import LogitAdjustment, distillation_loss
 from nemo_distill.losses.buckets import BucketShard
 from nemo_distill.losses.cross_tokenizer import cross_tokenizer_loss, teacher_cross_entropy
 from nemo_distill.losses.head import Layer
@@ -94,6 +94,19 @@ def test_buckets_hundreds_of_nats_below_the_likeliest_keep_their_gradient():
 def test_bf16_logits_stay_near(monkeypatch):
     monkeypatch.setattr("nemo_distill.losses.products.cpu_multiplies", lambda dtype: True)
     assert_close(ours(drawn(1), dtype=torch.bfloat16), wanted(drawn(1), torch.bfloat16), 0.03)
+
+
+def test_in_bf16_a_student_near_its_teacher_gets_the_ordinary_heads_small_gradients(monkeypatch):
+    monkeypatch.setattr("nemo_distill.losses.products.cpu_multiplies", lambda dtype: True)
+    tables, generator = _tables(("letters", "letters"))[1], torch.Generator().manual_seed(0)
+    hidden, weight, noise = (torch.randn(rows, 8, generator=generator).bfloat16() for rows in (64, 259, 64))
+    labels, teacher, found = (hidden @ weight.T).argmax(1), (hidden + 0.02 * noise, weight), []
+    given = {"labels": labels, "previous": labels, "paired": labels >= 0}
+    across = functools.partial(cross_tokenizer_loss, buckets=BucketShard(tables, 259), **given)
+    for loss in (across, distillation_loss):
+        loss(hidden, leaf := weight.clone().requires_grad_(), *teacher).total.backward()
+        found.append(leaf.grad.double())
+    assert_close(found[:1], found[1:], 1e-3)
 
 
 def _rank(rank, folder, cases):
