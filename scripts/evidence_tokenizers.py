@@ -26,7 +26,7 @@ from nemo_distill.runs.folder import RunFolder
 from nemo_distill.workflows.generate import generate
 
 TEACHER, STUDENT = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"
-FEW, PASSES, TEACHERS_ROWS, HELD_OUT = 8, 4, 192, 12
+FEW, PASSES, TEACHERS_ROWS, HELD_OUT = 8, 12, 192, 32
 SCORED = 500
 
 
@@ -59,14 +59,14 @@ def in_bytes(folder: Path, gsm8k: Path, seeds: range) -> Iterator[str]:
 
     def recipe(name: str, student: str, part: slice, passes: int, batch: int, **sections: Any) -> Recipe:
         steps = (part.stop - part.start) // batch
-        train = {"epochs": passes, "global_batch_size": batch, "micro_batch_size": batch, "eval_every": steps}
+        train = {"epochs": passes, "global_batch_size": batch, "micro_batch_size": batch, "eval_every": 2 * steps}
         data = {"train": file(name, part), "validation": file("held-out", slice(-HELD_OUT, None))}
         common = {
             "output_dir": str(folder / name),
             "student": {"weights": f"hf://{student}"},
             "data": data | {"seq_length": 512, "pack": False},
             "optim": {"lr": 2e-4},
-            "train": train | {"save_every": steps * passes, "precision": "fp32"},
+            "train": train | {"save_every": steps * passes, "precision": "bf16"},
             "parallel": {"devices": 1},
         }
         return Recipe.model_validate(common | sections)
@@ -80,7 +80,7 @@ def in_bytes(folder: Path, gsm8k: Path, seeds: range) -> Iterator[str]:
         run = finished(recipe(f"bytes-{number}-{seed}", STUDENT, part, PASSES, 2, seed=seed, **teacher, **loss))
         runs[method].append(run.metrics.rows("validation"))
     first = runs["Fine-tuning"][0][0]
-    yield f"The teacher: {first['teacher_bits_per_byte']:.3f}; paired: {first['paired']:.1%}. By pass, from 0:"
+    yield f"The teacher: {first['teacher_bits_per_byte']:.3f}; paired: {first['paired']:.1%}. After every other pass:"
     for method, found in runs.items():
         by_pass = ([row["student_bits_per_byte"] for row in rows] for rows in zip(*found, strict=True))
         yield f"| {method} | {' | '.join(summary(values, 3) for values in by_pass)} |"

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from nemo_distill.arithmetic import round_up
 from nemo_distill.losses.fold import Fold, where
-from nemo_distill.losses.shards import Shard
+from nemo_distill.losses.shards import Shard, read_columns, write_columns
 
 _ALIGNMENT = 64  # columns
 
@@ -117,10 +117,12 @@ class BucketShard:
         columns = self._merged.unfold(0, self._most_merged, 1)[start_n]
         is_kept = torch.arange(self._most_merged, device=columns.device) >= count_n[:, None]
         is_kept |= columns == (own_n - self.shard.start)[:, None]
-        teacher_nb.scatter_(1, columns.masked_fill_(is_kept, self.shard.width - 1), -torch.inf)
+        write_columns(
+            teacher_nb, columns.masked_fill_(is_kept, self.shard.width - 1), teacher_nb.new_full((), -torch.inf)
+        )
 
     def spread(self, gradient_nb: Tensor, shares_nm: Tensor, gradient_nv: Tensor) -> None:
         """Write the gradient at the student's tokens, from that at its buckets. Collective."""
         gradient_nb[:, -1] = 0
-        torch.gather(gradient_nb, 1, self._places_v.expand(len(gradient_nb), -1), out=gradient_nv)
+        read_columns(gradient_nb, self._places_v, out=gradient_nv)
         self.student.backward(gradient_nb, shares_nm, gradient_nv)

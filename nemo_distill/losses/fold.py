@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_distill.losses.passes import EMPTY
-from nemo_distill.losses.shards import Shard
+from nemo_distill.losses.shards import Shard, read_columns, write_columns
 
 Move = Callable[[Tensor], Tensor]
 _LONG = 16  # From this size on, a bucket's members lie side by side; below it, a block's buckets do.
@@ -23,10 +23,6 @@ _NOTHING = -80  # Where an exponential underflows, a CPU takes many times as lon
 
 def where(mask: Tensor) -> Tensor:
     return mask.nonzero()[:, 0]
-
-
-def _picked(values_nv: Tensor, columns: Tensor, out: Tensor | None = None) -> Tensor:
-    return torch.gather(values_nv, 1, columns.flatten().expand(len(values_nv), -1), out=out)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,15 +97,15 @@ class Fold:
         summed here, or else 0. A bucket is shifted by its largest member, so that an unlikely one does not underflow.
         """
         tokens = len(logits_nv)
-        _picked(logits_nv, self._sources_b, out=buckets_nb)[:, self._buckets.real :] = -math.inf
-        source = self._exchanged(_picked(logits_nv, self._leaving)) if self._travel else logits_nv
-        shares_nm, logit_n = _picked(source, self._slots), logits_nv.new_zeros(tokens, dtype=torch.float32)
+        read_columns(logits_nv, self._sources_b, out=buckets_nb)[:, self._buckets.real :] = -math.inf
+        source = self._exchanged(read_columns(logits_nv, self._leaving)) if self._travel else logits_nv
+        shares_nm, logit_n = read_columns(source, self._slots), logits_nv.new_zeros(tokens, dtype=torch.float32)
         for block, shares in zip(self._blocks, self._by_block(shares_nm), strict=True):
             values = shares.float().add_(block.padding)
             top = values.amax(block.axis, keepdim=True).clamp_(min=EMPTY)
             sums = values.sub_(top).clamp_(min=_NOTHING).exp_().sum(block.axis, keepdim=True)
-            summed = (sums.log() + top).flatten(1)
-            buckets_nb.scatter_(1, block.buckets.expand(tokens, -1), summed.to(buckets_nb.dtype))
+            summed = top.add_(sums.log()).flatten(1)
+            write_columns(buckets_nb, block.buckets, summed)
             if own_n is not None:
                 torch.div(values, sums, out=shares)
                 logit_n += torch.where(block.buckets == own_n[:, None] - self._buckets.start, summed, 0.0).sum(1)
@@ -118,7 +114,7 @@ class Fold:
     def backward(self, gradient_nb: Tensor, shares_nm: Tensor, gradient_nv: Tensor) -> None:
         """Write the gradient at the logits of the summed buckets' members. Collective."""
         for block, shares in zip(self._blocks, self._by_block(shares_nm), strict=True):
-            shares.mul_(_picked(gradient_nb, block.buckets).unsqueeze(block.axis))
-        members = _picked(shares_nm, self._slot_of_member)
+            shares.mul_(read_columns(gradient_nb, block.buckets).unsqueeze(block.axis))
+        members = read_columns(shares_nm, self._slot_of_member)
         members = self._exchanged(members, back=True) if self._travel else members
-        gradient_nv.scatter_(1, self._leaving.expand(len(members), -1), members)
+        write_columns(gradient_nv, self._leaving, members)

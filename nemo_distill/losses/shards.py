@@ -14,6 +14,25 @@ from nemo_distill.arithmetic import round_up
 from nemo_distill.losses import products
 
 
+def _bits(values: Tensor) -> Tensor:
+    """On CPU, `gather` and `scatter_` copy all of a 16-bit result to fp32 and back, unless it holds integers."""
+    return values.view(torch.int16) if values.itemsize == 2 else values
+
+
+def read_columns(values_nv: Tensor, columns: Tensor, out: Tensor | None = None) -> Tensor:
+    """`columns` is [n, k], or [k] for all tokens."""
+    columns_nk = columns.expand(len(values_nv), -1)
+    out = values_nv.new_empty(columns_nk.shape) if out is None else out
+    torch.gather(_bits(values_nv), 1, columns_nk, out=_bits(out))
+    return out
+
+
+def write_columns(out_nv: Tensor, columns: Tensor, values: Tensor) -> None:
+    """The way back. `values` is broadcast."""
+    columns_nk = columns.expand(len(out_nv), -1)
+    _bits(out_nv).scatter_(1, columns_nk, _bits(values.to(out_nv.dtype)).expand_as(columns_nk))
+
+
 @dataclasses.dataclass(frozen=True)
 class Shard:
     start: int
@@ -84,7 +103,7 @@ class Shard:
     def put(self, logits_nv: Tensor, ids_nk: Tensor, values_nk: Tensor) -> None:
         """Replace the logits of those `ids` that are here."""
         columns, here = self.columns(ids_nk)
-        logits_nv.scatter_(1, columns, torch.where(here, values_nk.to(logits_nv.dtype), logits_nv.gather(1, columns)))
+        write_columns(logits_nv, columns, torch.where(here, values_nk, logits_nv.gather(1, columns)))
 
     def add(self, logits_nv: Tensor, ids_nk: Tensor, amounts_nk: Tensor | float) -> None:
         """Add to the logits of those `ids` that are here."""
