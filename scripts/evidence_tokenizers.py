@@ -131,7 +131,7 @@ def main() -> None:
     parser.add_argument("--to", type=Path, required=True)
     parser.add_argument("--gsm8k", type=Path, required=True)
     parser.add_argument("--only", choices=("bytes", "totals"))
-    for name, default in {"seeds": 3, "teacher-steps": 600, "first-steps": 400, "steps": 200}.items():
+    for name, default in {"seeds": 3, "teacher-steps": 1200, "first-steps": 400, "steps": 200}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
     seeds, lines = range(1, given.seeds + 1), list[str]()
