@@ -175,6 +175,26 @@ def test_an_answer_that_the_student_writes_is_read_as_it_would_be_in_the_data(tm
         }
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_whatever_the_student_writes_the_teachers_targets_are_shared_out_among_its_own(tmp_path, seed):
+    draw = random.Random(seed)
+    kinds, window = draw.sample(KINDS, 2), draw.choice((40, 1000))
+    rows = [{"messages": messages_of(["Name a bird", "The wren"])}]
+    (row,) = corpus_of(tmp_path, rows, kinds, window, kind=PromptMaker).train.between(0, 1)
+    student = row.source.crossing.student
+    inner = [token for token in range(len(student)) if token not in student.ends]
+    for _ in range(50):
+        answer = draw.choices(inner, k=draw.randrange(12))
+        answer += [min(student.ends)] * (not answer or draw.random() < 0.5)
+        view = Answered(row, answer, 0).segments[0].crossed
+        hosted, pair = view.per_target["hosts"], view.per_target["pair"]
+        assert len(view.tokens) == len(view.labels) <= window
+        assert view.labels[view.labels >= 0].tolist() == view.per_teacher_target["labels"].tolist()
+        assert len(hosted) == len(answer)
+        assert hosted.sum() == len(view.hosts) == (view.labels >= 0).sum()
+        assert (pair < hosted).all()
+
+
 def test_data_marks_the_pairs_and_check_gives_their_share(tmp_path, capsys):
     case = setting(tmp_path, "letters", "bytes", [{"messages": messages_of(["Où?", "the nightingale ☂"])}])
     assert case.trial.command("data") == 0
