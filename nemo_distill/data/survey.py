@@ -48,7 +48,7 @@ class Survey:
     """Of training."""
     columns: Counter[str]
     """How many of the training rows seen have each column of the store (all have `tokens`), or are `unlabelled`;
-    and their `store.PAIRING` counts."""
+    and, under two tokenizers, their `store.PAIRING` counts."""
     validation_columns: Counter[str]
     corpus: Corpus | None
     warnings: list[str] = dataclasses.field(default_factory=list)
@@ -93,7 +93,8 @@ class _Found:
 
 def _columns(sources: Iterable[Counter[str]]) -> Counter[str]:
     totals = sum(sources, Counter[str]())
-    return Counter({name: totals[name] for name in (*COLUMNS, "unlabelled", *store.PAIRING) if totals[name]})
+    pairing = store.PAIRING if totals["cross_tokens"] else ()
+    return Counter({name: totals[name] for name in (*COLUMNS, "unlabelled", *pairing) if totals[name]})
 
 
 def survey_of(corpus: Corpus) -> Survey:

@@ -58,7 +58,7 @@ def of_tokenizers(plan: Plan) -> Facts:
     paired = "known once the student has answered" if counts["tokens"] else "unknown"
     if counts["given_targets"]:
         paired = f"{about}{counts['paired_targets'] / counts['given_targets']:.1%} of the targets"
-    if counts["tokens"]:
+    if counts["cross_tokens"]:
         paired += f"; the teacher reads {counts['cross_tokens_in_all'] / counts['tokens_in_all']:.2f} times the tokens"
     yield "Paired", f"{paired}; {other.crossing.buckets.student.max() + 1:,} buckets"
 
