@@ -62,7 +62,7 @@ def untrained(folder: Path, layers: int, width: int, seed: int) -> Path:
 class Study:
     folder: Path
 
-    def recipe(self, name: str, student: Path, rows: str, steps: int, on_policy: int = 0, **sections: Any) -> Recipe:
+    def recipe(self, name: str, student: Path, rows: str, steps: int, on_policy: float = 0, **sections: Any) -> Recipe:
         files = {"train": str(self.folder / f"{rows}.jsonl"), "validation": str(self.folder / "validation.jsonl")}
         train = dict.fromkeys(("steps", "eval_every", "save_every"), steps) | {"on_policy": on_policy}
         common = {

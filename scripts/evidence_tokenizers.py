@@ -113,6 +113,7 @@ def in_totals(folder: Path, seeds: range, teacher_steps: int, first_steps: int, 
     methods: dict[tuple[str, str], dict[str, Any]] = {(name, "rows"): teacher | loss for name, loss in METHODS.items()}
     methods["Fine-tuning", "answers"] = FINE_TUNING
     methods["On-policy", "prompts"] = teacher | loss_of(1) | {"on_policy": 1}
+    methods["On-policy for half of the rows", "rows"] = teacher | loss_of(1) | {"on_policy": 0.5}
     scores: dict[tuple[str, str], list[float]] = {}
     for seed in seeds:
         small = untrained(folder / f"untrained-{seed}", STUDENT, 2, 64, seed)
