@@ -3,11 +3,13 @@
 import copy
 import dataclasses
 import sys
+from collections.abc import Iterator
 
 from nemo_distill.data.chat import usable_template
 from nemo_distill.data.crossing.buckets import Buckets
 from nemo_distill.data.crossing.pairs import Crossing
 from nemo_distill.data.crossing.vocabulary import Vocabulary
+from nemo_distill.data.survey import Survey
 from nemo_distill.data.tokenizer import Tokenizer
 from nemo_distill.errors import BadInput
 from nemo_distill.hf.tokens import stop_tokens
@@ -58,3 +60,15 @@ def other_tokenizer(
     window = min(teacher.positions, with_stretched_length(arch).seq_length if arch else sys.maxsize)
     crossing = Crossing(ours, other, Buckets.of(ours, other), int(window), recipe.data.isolate_documents)
     return OtherTokenizer(theirs, location, borrows, crossing)
+
+
+def on_policy_warnings(recipe: Recipe, other: OtherTokenizer | None, survey: Survey) -> Iterator[str]:
+    """Within a bucket the data chooses, so a student that reads only its own answers has nothing to hold it there."""
+    if not (other and recipe.train.on_policy) or other.crossing.buckets.are_tokens:
+        return
+    if survey.columns["prompt" if recipe.train.on_policy == 1 else "unanswered"] == survey.columns["tokens"]:
+        yield (
+            "The student writes every answer, and a teacher with another tokenizer cannot correct all of its tokens, "
+            "so the student may collapse. Give rows with answers, as from `nemo-distill generate`, set "
+            "train.on_policy below 1, and watch eval.score."
+        )

@@ -19,6 +19,7 @@ from nemo_distill.hf.config import export_warnings
 from nemo_distill.launch.launcher import Launcher
 from nemo_distill.plan.commands import bare_workload, teachers_of, with_data
 from nemo_distill.plan.constraints import LayoutConstraints
+from nemo_distill.plan.crossing import on_policy_warnings
 from nemo_distill.plan.fitting import Fitting
 from nemo_distill.plan.generation import for_generate, require_prompts
 from nemo_distill.plan.job import Job
@@ -97,6 +98,7 @@ class Plan:
             *self.survey.warnings,
             *(export_warnings(self.models.student.arch, self.recipe.task) if exports else ()),
             *(nemo_warnings(self.models.student.arch) if self.constraints.trains else ()),
+            *(on_policy_warnings(self.recipe, self.models.other, self.survey) if self.constraints.trains else ()),
             *self._stretched_schedule(),
             *self.fitting.warnings(),
             *(

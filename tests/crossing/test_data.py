@@ -214,6 +214,24 @@ def test_data_marks_the_pairs_and_check_gives_their_share(tmp_path, capsys):
     assert re.search("Paired +100.0%", capsys.readouterr().out)
 
 
+@pytest.mark.parametrize("small_bytes", [0, 10**6])
+def test_check_warns_when_the_student_would_read_only_its_own_answers(tmp_path, capsys, monkeypatch, small_bytes):
+    monkeypatch.setattr("nemo_distill.data.survey.SMALL_BYTES", small_bytes)
+    asked, answered = ({"messages": messages_of(talk)} for talk in (["Name a bird"], ["Name one", "The wren"]))
+    case = setting(tmp_path, "bytes", "letters", [answered])
+
+    def warns(rows, share, *overrides):
+        tiny.write_rows(tmp_path / "rows.jsonl", rows)
+        assert case.trial.command("check", f"train.on_policy={share}", "sampling.max_new_tokens=9", *overrides) == 0
+        return "may collapse" in capsys.readouterr().out
+
+    assert warns([answered], 1)
+    assert warns([asked], 0.5)
+    assert not warns([asked, answered], 0.5)
+    assert not warns([answered, {"text": "The nightingale sings"}], 1)
+    assert not warns([answered], 1, f"teacher.weights={tmp_path / 'student'}")
+
+
 def test_check_tells_of_the_window_from_a_sample_too(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("nemo_distill.data.survey.SMALL_BYTES", 0)
     case = setting(tmp_path, "bytes", "letters", ROWS[:3], {"max_position_embeddings": 24})
