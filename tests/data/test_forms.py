@@ -130,7 +130,7 @@ def test_bad_rows_are_named_with_line_and_cause(plain, record, message):
 def test_tokenizers_must_number_tokens_alike(plain, tmp_path):
     letters = sorted(plain.vocabulary, key=plain.vocabulary.get)[:256]
     plain.require_agreement(byte_tokenizer(tmp_path / "renamed", end="<eot>"), "student", "take another")
-    with pytest.raises(BadInput, match="'!' is 0 in the first and 255 in the second.*take another"):
+    with pytest.raises(BadInput, match=r"'!' is 0 in the first and 255 in the second.*take another"):
         plain.require_agreement(
             byte_tokenizer(tmp_path / "reversed", alphabet=letters[::-1]), "student", "take another"
         )
