@@ -66,7 +66,8 @@ def on_policy_warnings(recipe: Recipe, other: OtherTokenizer | None, survey: Sur
     """Within a bucket the data chooses, so a student that reads only its own answers has nothing to hold it there."""
     if not (other and recipe.train.on_policy) or other.crossing.buckets.are_tokens:
         return
-    if survey.columns["prompt" if recipe.train.on_policy == 1 else "unanswered"] == survey.columns["tokens"]:
+    own_rows = survey.columns["prompt" if recipe.train.on_policy == 1 else "unanswered"]
+    if own_rows and own_rows == survey.columns["tokens"]:
         yield (
             "The student writes every answer, and a teacher with another tokenizer cannot correct all of its tokens, "
             "so the student may collapse. Give rows with answers, as from `nemo-distill generate`, set "

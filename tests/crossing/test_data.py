@@ -19,7 +19,11 @@ from nemo_distill.data.forms import RowMaker
 from nemo_distill.data.prompts import PromptMaker
 from nemo_distill.data.records import named
 from nemo_distill.data.sequences import Answered
+from nemo_distill.data.survey import Survey, survey_of
+from nemo_distill.plan.crossing import OtherTokenizer, on_policy_warnings
+from nemo_distill.recipe import Recipe
 from nemo_distill.recipe.data import Data
+from nemo_distill.recipe.schema import Train
 from tests import tiny
 from tests.crossing import tokenizers
 from tests.crossing.definition import Definition, chat_side, text_side
@@ -230,6 +234,16 @@ def test_check_warns_when_the_student_would_read_only_its_own_answers(tmp_path, 
     assert not warns([asked, answered], 0.5)
     assert not warns([answered, {"text": "The nightingale sings"}], 1)
     assert not warns([answered], 1, f"teacher.weights={tmp_path / 'student'}")
+
+
+def test_data_that_was_not_sampled_gives_no_warning_of_collapse(tmp_path):
+    recipe = Recipe.model_construct(train=Train(steps=1, on_policy=0.5))
+    rows = [{"messages": messages_of(["Name a bird"])}]
+    corpus = corpus_of(tmp_path, rows, ("bytes", "letters"), kind=PromptMaker)
+    (row,) = corpus.train.between(0, 1)
+    other = OtherTokenizer(None, "teacher", False, row.source.crossing)
+    assert list(on_policy_warnings(recipe, other, survey_of(corpus)))
+    assert not list(on_policy_warnings(recipe, other, Survey.unknown()))
 
 
 def test_check_tells_of_the_window_from_a_sample_too(tmp_path, capsys, monkeypatch):
