@@ -54,6 +54,10 @@ class Cluster:
             self.ask("scancel", *jobs)
             until(lambda: not self.active_jobs())
 
+    def steps_on(self, node):
+        """Those whose `slurmstepd` still lives, whatever the controller believes."""
+        return [path.name for path in (self.folder / f"spool-{node}").iterdir() if path.is_socket()]
+
     def _configure(self):
         folder, host = self.folder, socket.gethostname().split(".")[0]
         controller, accounting, *nodes = (self._ports.enter_context(reserved_port("127.0.0.1")) for _ in range(4))

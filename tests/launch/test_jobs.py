@@ -124,8 +124,11 @@ def test_a_job_that_loses_a_node_or_a_task_starts_again_a_bounded_number_of_time
     job, log = submit(trial, capsys), lambda: "".join(log.read_text() for log in trial.folder.logs.glob("slurm-*"))
 
     def lose_a_node():
+        assert slurm.steps_on("n2")
         slurm.ask("scontrol", "update", "nodename=n2", "state=down", "reason=test")
         state_after_running(slurm, job)
+        # A node that returns with the old step is told to kill the job's steps, and would kill the next one too.
+        until(lambda: not slurm.steps_on("n2"))
         slurm.ask("scontrol", "update", "nodename=n2", "state=resume")
 
     def kill_the_tasks():
